@@ -1,0 +1,111 @@
+"""ggml's own quantizers, called through libggml-base. Every call is thread-safe and releases the GIL."""
+
+import ctypes
+import itertools
+from collections.abc import Iterator
+from ctypes import c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class _Traits(ctypes.Structure):
+    _fields_ = (
+        ("name", c_void_p),
+        ("block_size", c_int64),
+        ("interleave", c_int64),
+        ("block_bytes", c_size_t),
+        ("is_quantized", ctypes.c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
+    )
+
+
+def _type_table(library: ctypes.CDLL) -> Iterator[tuple[int, str, _Traits]]:
+    """ggml does not export its number of types, so the table ends at the first entry that cannot be a type."""
+    library.ggml_get_type_traits.restype = c_void_p
+    start = library.ggml_get_type_traits(0)
+    stride = library.ggml_get_type_traits(1) - start
+    names = _Traits.from_address(start).name
+    for type_id in itertools.count():
+        traits = _Traits.from_address(start + type_id * stride)
+        if traits.block_size == traits.block_bytes == 0:
+            if type_id > 255:
+                return
+            continue  # a retired type
+        if abs((traits.name or 0) - names) > 2**24 or not (0 < traits.block_size < 4096 > traits.block_bytes):
+            return
+        yield type_id, ctypes.string_at(traits.name).decode(errors="replace"), traits
+
+
+class Ggml:
+    """One build of libggml-base. Types go by ggml's names, such as "q4_K" and "bf16"."""
+
+    def __init__(self, library: Path) -> None:
+        self._library = ctypes.CDLL(str(library))
+        self._library.ggml_quantize_chunk.argtypes = (c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)
+        self._library.ggml_quantize_chunk.restype = c_size_t
+        self._library.ggml_quantize_requires_imatrix.restype = ctypes.c_bool
+        table = list(_type_table(self._library))
+        self._names = {type_id: name for type_id, name, _ in table}
+        self._ids = {name: type_id for type_id, name, _ in table}
+        self._traits = {type_id: traits for type_id, _, traits in table}
+
+    def type_name(self, type_id: int) -> str:
+        if type_id not in self._names:
+            raise ValueError(f"ggml has no type number {type_id}")
+        return self._names[type_id]
+
+    def type_id(self, name: str) -> int:
+        if name not in self._ids:
+            raise ValueError(f"ggml has no type named {name!r}")
+        return self._ids[name]
+
+    def block_size(self, name: str) -> int:
+        return int(self._traits[self.type_id(name)].block_size)
+
+    def row_bytes(self, name: str, width: int) -> int:
+        blocks, spare = divmod(width, self.block_size(name))
+        if spare:
+            raise ValueError(f"{name} needs a width that divides by {self.block_size(name)}, not {width}")
+        return blocks * int(self._traits[self.type_id(name)].block_bytes)
+
+    def quantize(
+        self, name: str, rows: NDArray[np.float32], importance: NDArray[np.float32] | None = None
+    ) -> NDArray[np.uint8]:
+        """The bytes that llama-quantize would write for `rows`, given one importance per column or none."""
+        rows = np.ascontiguousarray(rows, np.float32)
+        count, width = rows.shape
+        type_id = self.type_id(name)
+        if importance is not None:
+            importance = np.ascontiguousarray(importance, np.float32)
+            if importance.shape != (width,):
+                raise ValueError(f"rows of width {width} do not fit importances of shape {importance.shape}")
+        elif self._library.ggml_quantize_requires_imatrix(type_id):
+            raise ValueError(f"{name} needs an importance matrix")  # ggml would abort the process
+        out = np.zeros((count, self.row_bytes(name, width)), np.uint8)
+        if out.size:
+            weights = None if importance is None else importance.ctypes.data
+            self._library.ggml_quantize_chunk(type_id, rows.ctypes.data, out.ctypes.data, 0, count, width, weights)
+        return out
+
+    def dequantize(
+        self, name: str, data: NDArray[np.uint8], out: NDArray[np.float32] | None = None
+    ) -> NDArray[np.float32]:
+        traits = self._traits[self.type_id(name)]
+        data = np.ascontiguousarray(data)
+        blocks, spare = divmod(data.shape[1] * data.itemsize, traits.block_bytes)
+        if spare:
+            raise ValueError(f"{data.shape[1]} bytes are not a whole number of {name} blocks")
+        shape = (len(data), blocks * traits.block_size)
+        if out is None:
+            out = np.empty(shape, np.float32)
+        elif out.shape != shape or out.dtype != np.float32 or not (out.flags.c_contiguous and out.flags.writeable):
+            raise ValueError(f"the output must be a writable, contiguous float32 array of shape {shape}")
+        if name == "f32":
+            np.copyto(out, data.view(np.float32))
+        elif traits.to_float:
+            traits.to_float(data.ctypes.data, out.ctypes.data, out.size)
+        else:
+            raise ValueError(f"ggml cannot turn {name} into floats")
+        return out
