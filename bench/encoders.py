@@ -1,0 +1,66 @@
+"""Race the encoders against ggml on one core: `python bench/encoders.py LIBGGML_BASE [WEIGHTS.npy]`."""
+
+import argparse
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ggufmake import encoders
+from ggufmake.ggml import Ggml
+
+
+def _fastest(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
+    seconds = []
+    for _ in range(repeats):
+        start = time.thread_time()
+        result = work()
+        seconds.append(time.thread_time() - start)
+    return min(seconds), result
+
+
+def measure(library: Path, weights: np.ndarray) -> list[dict[str, Any]]:
+    """Nanoseconds per weight for each type, on a matrix whose width divides by 256.
+
+    We read it as bf16. ggml is handed the same values already widened, which leaves that cost out of its time.
+    """
+    ggml = Ggml(library)
+    source = ggml.quantize("bf16", weights, None)
+    rows = ggml.dequantize("bf16", source)
+    imatrix = np.random.default_rng(0).lognormal(size=rows.shape[1]).astype(np.float32)
+    results = []
+    for name in sorted(encoders.TYPES):
+        for importance in (None, imatrix):
+            theirs, expected = _fastest(partial(ggml.quantize, name, rows, importance), 2)
+            out = np.zeros_like(expected)
+            ours, _ = _fastest(partial(encoders.encode, name, "bf16", source, importance, out), 5)
+            assert np.array_equal(out, expected), f"{name} differs from ggml"
+            results.append(
+                {
+                    "type": name,
+                    "imatrix": importance is not None,
+                    "ggml_ns": theirs * 1e9 / rows.size,
+                    "ours_ns": ours * 1e9 / rows.size,
+                    "ratio": theirs / ours,
+                }
+            )
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("library", type=Path)
+    parser.add_argument("weights", type=Path, nargs="?", help="a matrix saved by NumPy; random by default")
+    arguments = parser.parse_args()
+    weights = np.load(arguments.weights) if arguments.weights else np.random.default_rng(0).normal(0, 0.02, (512, 2048))
+    print("| type | imatrix | ggml, ns | ours, ns | ratio |\n|---|---|---|---|---|")
+    for result in measure(arguments.library, weights):
+        imatrix = "yes" if result["imatrix"] else "no"
+        print("| {type} | {0} | {ggml_ns:.1f} | {ours_ns:.2f} | {ratio:.1f}x |".format(imatrix, **result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Encoders that give ggml's exact bytes, many times sooner.
+
+ggml's searches are chains of ordered float sums, which no compiler may vectorise. These kernels put one block in
+each SIMD lane instead, so every lane keeps ggml's order of operations. LLVM compiles each kernel on first use.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..ggml import Ggml
+from .formats import ERROR_LANES, FORMATS, SOURCE_BYTES, SOURCES
+from .hard_rows import hard_importance, hard_rows
+
+TYPES = frozenset(FORMATS)
+
+
+def _run(kernel: str, *arguments: int | NDArray[np.generic] | None) -> int:
+    from .machine_code import run  # loading LLVM takes longer than importing all the rest
+
+    return run(kernel, *(value.ctypes.data if isinstance(value, np.ndarray) else value or 0 for value in arguments))
+
+
+def encode(
+    name: str, source_type: str, rows: NDArray[np.uint8], importance: NDArray[np.float32] | None, out: NDArray[np.uint8]
+) -> bool:
+    """Quantize rows of "bf16", "f16" or "f32" into `out`, on one thread and without the GIL.
+
+    Returns False if the rows hold a NaN or an infinity; `out` is then meaningless.
+    """
+    layout, source, rows = FORMATS[name], SOURCES.index(source_type), np.ascontiguousarray(rows)
+    per_row, spare = divmod(rows.shape[1] * rows.itemsize, layout.block_size * SOURCE_BYTES[source_type])
+    if spare:
+        raise ValueError(f"{name} needs a width that divides by {layout.block_size}")
+    width, shape = per_row * layout.block_size, (len(rows), per_row * layout.block_bytes)
+    if out.shape != shape or out.dtype != np.uint8 or not (out.flags.c_contiguous and out.flags.writeable):
+        raise ValueError(f"the output must be a writable, contiguous uint8 array of shape {shape}")
+    if importance is not None and importance.shape != (width,):
+        raise ValueError(f"rows of width {width} do not fit importances of shape {importance.shape}")
+    if not out.size:
+        return True
+    variances = None
+    if importance is not None and layout.uses_importance:
+        name, importance = f"{name}-weighted", np.ascontiguousarray(importance, np.float32)
+        if layout.uses_row_variance:
+            variances = np.empty(len(rows), np.float32)
+            _run("row_variances", rows, source, len(rows), width, variances)
+    return bool(_run(name, rows, source, len(rows) * per_row, per_row, importance, variances, out))
+
+
+def agrees_with(ggml: Ggml, name: str) -> bool:
+    """Whether this build of ggml gives our bytes on hard rows, with and without an importance matrix."""
+    rows = hard_rows(0, 512)
+    ours = np.empty((len(rows), 512 // FORMATS[name].block_size * FORMATS[name].block_bytes), np.uint8)
+    return all(
+        encode(name, "f32", rows.view(np.uint8), importance, ours)
+        and np.array_equal(ours, ggml.quantize(name, rows, importance))
+        for importance in (None, hard_importance(0, 512))
+    )
+
+
+def error_sums(source_type: str, rows: NDArray[np.uint8], decoded: NDArray[np.float32]) -> tuple[float, float, float]:
+    """The sum of squared errors, the largest absolute error, and the sum of squared source values."""
+    size = SOURCE_BYTES[source_type]
+    original, values = np.ravel(rows).view(np.uint8), np.ravel(decoded).astype(np.float32, copy=False)
+    if original.size != values.size * size:
+        raise ValueError(f"{original.size} bytes of {source_type} do not match {values.size} decoded values")
+    steps, spare = divmod(values.size, ERROR_LANES)
+    sums = np.zeros((2, 3, ERROR_LANES))
+    if steps:
+        _run("error_sums", original, SOURCES.index(source_type), steps, values, sums[0])
+    if spare:
+        padding = ERROR_LANES - spare
+        original, values = np.pad(original[-spare * size :], (0, padding * size)), np.pad(values[-spare:], (0, padding))
+        _run("error_sums", original, SOURCES.index(source_type), 1, values, sums[1])
+    return float(sums[:, 0].sum()), float(sums[:, 1].max()), float(sums[:, 2].sum())
