@@ -30,7 +30,7 @@ def measure(library: Path, weights: np.ndarray) -> list[dict[str, Any]]:
     ggml = Ggml(library)
     source = ggml.quantize("bf16", weights, None)
     rows = ggml.dequantize("bf16", source)
-    imatrix = np.random.default_rng(0).lognormal(size=rows.shape[1]).astype(np.float32)
+    imatrix = np.random.default_rng(0).lognormal(size=rows.shape[1:]).astype(np.float32)
     results = []
     for name in sorted(encoders.TYPES):
         for importance in (None, imatrix):

@@ -1,6 +1,6 @@
 """Rounding and 16-bit floats, in plain arithmetic so that no CPU needs a runtime library."""
 
-from .lanes import FLOAT, INT, Value, clamp, current, smaller, where
+from .lanes import FLOAT, INT, Value, clamp, current, larger, smaller, splat, where
 
 INFINITY_BITS = 0x7F800000
 ROUNDER = 1.5 * 2**23  # adding it leaves no room for a fraction
@@ -19,7 +19,10 @@ def nearest(value: Value) -> Value:
 
 def level(value: Value, low: int, high: int, wraps: bool = True) -> Value:
     """The nearest whole number in a range, as a float. Not wrapping is quicker."""
-    return clamp(nearest(value), low, high).to(FLOAT) if wraps else whole(clamp(value, low, high))
+    if wraps:
+        return clamp(nearest(value), low, high).to(FLOAT)
+    # Against a positive limit, floats order as their bits do, and integer units are the less busy ones.
+    return whole(smaller(larger(value, low).view(INT), splat(float(high)).view(INT)).view(FLOAT))
 
 
 def signed_byte(value: Value) -> Value:

@@ -51,31 +51,44 @@ def _by_peak(values: Array, top: int) -> tuple[Value, Array]:
     return peak / top, values.map(lambda value: where(peak > 0, nearest(density * value) & 255, 0).to(FLOAT))
 
 
+def _magnitude_plus_rms(group: Array) -> Array:
+    rms = (group.sum(square) / group.size).math("sqrt")
+    return group.map(lambda value: rms + abs(value))
+
+
 def _affine_groups(
     blocks: Blocks, levels: Array, size: int, top: int, stretches: NDArray[np.float32]
 ) -> tuple[Value, Value, list[Value], list[Value]]:
-    """The float16 units of the scales and of the offsets, then each group's scale and offset in those units."""
-    x, importance, coarse = blocks.x, blocks.importance, size == 16
+    """The float16 units of the scales and of the offsets, then each group's scale and offset in those units.
+
+    `stretches` are the trials without an importance matrix; with one, every type tries the same.
+    """
+    x, importance, two_bit = blocks.x, blocks.importance, top == 3
     scales, offsets, masses = (Array(x.size // size) for _ in range(3))
     if importance:
-        variance = x.sum(square) * (1 if coarse else 2) / x.size
+        variance = x.sum(square) * (1 if two_bit else 2) / x.size
     for g in scales.indices():
         group = x.group(g, size)
         if importance:
             weights, stretches = emphasis(group, importance.group(g, size), variance), WEIGHTED_SWEEP
             masses[g] = weights.sum()
-        elif coarse:
+        elif two_bit:
             weights = group.map(abs)
         else:
-            weights = _lifted(group)
+            weights = _magnitude_plus_rms(group)
         scales[g], base = fit_affine(
-            group, weights, levels.group(g, size), top, stretches,
-            saturate=bool(importance), absolute=coarse and not importance,
+            group,
+            weights,
+            levels.group(g, size),
+            top,
+            stretches,
+            saturate=bool(importance),
+            absolute=two_bit and not importance,
         )
         offsets[g] = -base
 
     def coded(values: Array) -> tuple[Value, Array]:
-        top_code = 15 if coarse else 63
+        top_code = 15 if two_bit else 63
         if not importance:
             return _by_peak(values, top_code)
         codes = Array(values.size)
@@ -83,11 +96,6 @@ def _affine_groups(
 
     (scale_unit, scale_codes), (offset_unit, offset_codes) = coded(scales), coded(offsets)
     return to_half(scale_unit), to_half(offset_unit), _integers(scale_codes), _integers(offset_codes)
-
-
-def _lifted(group: Array) -> Array:
-    rms = (group.sum(square) / group.size).math("sqrt")
-    return group.map(lambda value: rms + abs(value))
 
 
 def q2_k(blocks: Blocks) -> Fields:

@@ -1,6 +1,5 @@
 """The functions that are compiled and called: one per type with and without an imatrix, and two for statistics."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 
@@ -51,7 +50,8 @@ ENCODERS: dict[str, Callable[[Blocks], Fields]] = {
 
 def _encoder(module: ir.Module, register: int, name: str, weighted: bool) -> None:
     size, block_bytes = FORMATS[name].block_size, FORMATS[name].block_bytes
-    with kernel(module, 7, int(os.environ.get("VV", 2)) * register, register) as arguments:
+    in_flight = 4 if size == 256 else 2  # registers per value, to hide the latency of the ordered sums
+    with kernel(module, 7, in_flight * register, register) as arguments:
         start, source, count, per_row, importance, variances, out = arguments
         check = FiniteCheck()
         for numbers in tiles(count):

@@ -244,7 +244,7 @@ class Variable(Value):
 
 
 class Array:
-    """Scratch space: `size` numbers in each lane."""
+    """Scratch space on the stack: `size` numbers in each lane."""
 
     def __init__(self, size: int, kind: ir.Type = FLOAT, start: ir.Value | None = None) -> None:
         self.size, self.kind = size, kind

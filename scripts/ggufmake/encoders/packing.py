@@ -1,5 +1,6 @@
 """Bit packing. A block is laid out as a list of 16-bit fields, each with one value per lane."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
@@ -10,7 +11,7 @@ Fields = list[Value]
 
 def stack(values: Iterable[Value], bits: int) -> Value:
     """Values side by side, `bits` apart, the first one lowest."""
-    return reduce(Value.__or__, (value << place * bits for place, value in enumerate(values)))
+    return reduce(operator.or_, (value << place * bits for place, value in enumerate(values)))
 
 
 def pack(values: Sequence[Value], bits: int) -> Fields:

@@ -80,6 +80,7 @@ def fit_affine(
 ) -> tuple[Value, Value]:
     """The (scale, base) for which scale * level + base is nearest to x, with levels from 0 to `top`.
 
+    Each trial stretches the range of x over `top` plus one of `stretches` levels, and fits a line to those levels.
     ggml has two forms of this search. One saturates levels that are far out of range, and the other lets them wrap.
     """
 

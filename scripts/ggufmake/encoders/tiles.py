@@ -48,7 +48,8 @@ def _transpose(four: Sequence[Value]) -> list[Value]:
     def mix(a: Value, b: Value, *picks: int) -> Value:
         return shuffle(a, b, (start + pick % 4 + pick // 4 * lanes for start in range(0, lanes, 4) for pick in picks))
 
-    pairs = [(mix(*four[:2], *picks), mix(*four[2:], *picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    a, b, c, d = four
+    pairs = [(mix(a, b, *picks), mix(c, d, *picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
     return [mix(a, b, *picks) for a, b in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
@@ -83,8 +84,8 @@ def write(addresses: Sequence[Value], fields: Sequence[Value]) -> None:
     """Store 16 bytes at a time. The last store overlaps the one before, so that it ends where the block does."""
     starts = [min(start, len(fields) - 8) for start in range(0, len(fields), 8)]
     words = Array(4 * len(starts), INT)
-    for i, field in enumerate(start + k for start in starts for k in range(0, 8, 2)):
-        words[i] = fields[field] | fields[field + 1] << 16
+    for place, field in enumerate(start + k for start in starts for k in range(0, 8, 2)):
+        words[place] = fields[field] | fields[field + 1] << 16
     for i in loop(len(starts)):
         offset = smaller(16 * i, 2 * starts[-1])
         for k, rows in enumerate(_transpose([words[4 * i + k] for k in range(4)])):
