@@ -1,18 +1,20 @@
 """ggml's own quantizers, called through libggml-base. Every call is thread-safe and releases the GIL."""
 
 import ctypes
-import itertools
-from collections.abc import Iterator
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+# ggml does not export its number of types. These are the pinned source's, and those of any build that has bf16.
+TYPE_COUNT = 44
+LASTING_TYPE_COUNT = 31
+
 
 class _Traits(ctypes.Structure):
     _fields_ = (
-        ("name", c_void_p),
+        ("name", ctypes.c_char_p),
         ("block_size", c_int64),
         ("interleave", c_int64),
         ("block_bytes", c_size_t),
@@ -21,35 +23,19 @@ class _Traits(ctypes.Structure):
     )
 
 
-def _type_table(library: ctypes.CDLL) -> Iterator[tuple[int, str, _Traits]]:
-    """ggml does not export its number of types, so the table ends at the first entry that cannot be a type."""
-    library.ggml_get_type_traits.restype = c_void_p
-    start = library.ggml_get_type_traits(0)
-    stride = library.ggml_get_type_traits(1) - start
-    names = _Traits.from_address(start).name
-    for type_id in itertools.count():
-        traits = _Traits.from_address(start + type_id * stride)
-        if traits.block_size == traits.block_bytes == 0:
-            if type_id > 255:
-                return
-            continue  # a retired type
-        if abs((traits.name or 0) - names) > 2**24 or not (0 < traits.block_size < 4096 > traits.block_bytes):
-            return
-        yield type_id, ctypes.string_at(traits.name).decode(errors="replace"), traits
-
-
 class Ggml:
     """One build of libggml-base. Types go by ggml's names, such as "q4_K" and "bf16"."""
 
-    def __init__(self, library: Path) -> None:
+    def __init__(self, library: Path, type_count: int = TYPE_COUNT) -> None:
         self._library = ctypes.CDLL(str(library))
         self._library.ggml_quantize_chunk.argtypes = (c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)
         self._library.ggml_quantize_chunk.restype = c_size_t
         self._library.ggml_quantize_requires_imatrix.restype = ctypes.c_bool
-        table = list(_type_table(self._library))
-        self._names = {type_id: name for type_id, name, _ in table}
-        self._ids = {name: type_id for type_id, name, _ in table}
-        self._traits = {type_id: traits for type_id, _, traits in table}
+        self._library.ggml_get_type_traits.restype = ctypes.POINTER(_Traits)
+        table = {type_id: self._library.ggml_get_type_traits(type_id).contents for type_id in range(type_count)}
+        self._traits = {type_id: traits for type_id, traits in table.items() if traits.block_size}  # not retired
+        self._names = {type_id: traits.name.decode() for type_id, traits in self._traits.items()}
+        self._ids = {name: type_id for type_id, name in self._names.items()}
 
     def type_name(self, type_id: int) -> str:
         if type_id not in self._names:

@@ -1,0 +1,43 @@
+rule convert:
+    """Make the unquantized GGUF, and prove it faithful."""
+    input:
+        paths.LLAMA_CPP.format(part="library"),
+        paths.LLAMA_CPP.format(part="template"),
+        snapshot=paths.SNAPSHOT,
+        vocab=paths.VOCAB,
+        tokenizer=paths.TOKENIZER,
+    output:
+        gguf=temp(paths.checked(paths.BASE)),
+        manifest=temp(paths.checked(paths.BASE_MANIFEST)),
+    log:
+        "models/logs/{model}/convert.log",
+    benchmark:
+        "models/logs/{model}/convert.tsv"
+    threads: ALL_THREADS
+    resources:
+        mem_mb=4000,
+    params:
+        settings=plan.conversion_settings,
+        llama_cpp=lambda _: plan.llama_cpp,
+        fingerprint=plan.fingerprint("convert"),
+    shell:
+        "{JOB} convert:run --log {log:q} --name {wildcards.model:q} --snapshot {input.snapshot:q}"
+        " --vocab {input.vocab:q} --tokenizer {input.tokenizer:q} --settings {params.settings:q}"
+        " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output.gguf:q}"
+
+
+rule name_unquantized:
+    """Snakemake deletes a rule's old outputs when it starts. This one starts once their successors are checked."""
+    input:
+        gguf=paths.checked(paths.BASE),
+        manifest=paths.checked(paths.BASE_MANIFEST),
+    output:
+        gguf=paths.BASE,
+        manifest=paths.BASE_MANIFEST,
+    priority: 100
+    localrule: True
+    threads: 0
+    params:
+        fingerprint=plan.fingerprint("convert"),
+    shell:
+        "mv {input.gguf:q} {output.gguf:q} && mv {input.manifest:q} {output.manifest:q}"

@@ -1,0 +1,44 @@
+# Not a param: the bytes are the same either way, so a change makes nothing stale.
+FAST = "true" if plan.config.fast_encoders else "false"
+
+
+rule quantize:
+    """Make one quantized file, with stock llama-quantize's bytes."""
+    input:
+        plan.quantizer_parts(),
+        base=paths.BASE,
+        manifest=paths.BASE_MANIFEST,
+        imatrix=plan.imatrix,
+    output:
+        gguf=temp(paths.checked(paths.QUANT)),
+        manifest=temp(paths.checked(paths.QUANT_MANIFEST)),
+    log:
+        "models/logs/{model}/quantize-{quant}.log",
+    benchmark:
+        "models/logs/{model}/quantize-{quant}.tsv"
+    threads: ALL_THREADS
+    resources:
+        mem_mb=2000,
+    params:
+        llama_cpp=lambda _: plan.quantizing_llama_cpp,
+        fingerprint=plan.fingerprint("quantize"),
+    shell:
+        "{JOB} quantize:run --log {log:q} --base {input.base:q} --quant {wildcards.quant} --imatrix {input.imatrix:q}"
+        " --fast {FAST} --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output.gguf:q}"
+
+
+rule name_quantized:
+    """Like name_unquantized, this keeps the last good file through a rebuild that fails."""
+    input:
+        gguf=paths.checked(paths.QUANT),
+        manifest=paths.checked(paths.QUANT_MANIFEST),
+    output:
+        gguf=paths.QUANT,
+        manifest=paths.QUANT_MANIFEST,
+    priority: 100
+    localrule: True
+    threads: 0
+    params:
+        fingerprint=plan.fingerprint("quantize"),
+    shell:
+        "mv {input.gguf:q} {output.gguf:q} && mv {input.manifest:q} {output.manifest:q}"

@@ -1,0 +1,23 @@
+rule smoke:
+    """Generate from the model's prompts."""
+    input:
+        paths.LLAMA_CPP.format(part="library"),
+        paths.LLAMA_CPP.format(part="template"),
+        gguf=paths.QUANT,
+        manifest=paths.QUANT_MANIFEST,
+    output:
+        paths.SMOKE,
+    log:
+        "models/logs/{model}/smoke-{quant}.log",
+    benchmark:
+        "models/logs/{model}/smoke-{quant}.tsv"
+    threads: ALL_THREADS
+    resources:
+        mem_mb=2000,
+    params:
+        prompts=plan.prompts,
+        llama_cpp=lambda _: plan.llama_cpp,
+        fingerprint=plan.fingerprint("smoke"),
+    shell:
+        "{JOB} smoke:run --log {log:q} --gguf {input.gguf:q} --prompts {params.prompts:q}"
+        " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"

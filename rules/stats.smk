@@ -1,0 +1,23 @@
+rule stats:
+    """Measure each tensor against the unquantized file."""
+    input:
+        paths.LLAMA_CPP.format(part="library"),
+        base=paths.BASE,
+        gguf=paths.QUANT,
+        manifest=paths.QUANT_MANIFEST,
+    output:
+        json=paths.STATS,
+        table=paths.STATS_TABLE,
+    log:
+        "models/logs/{model}/stats-{quant}.log",
+    benchmark:
+        "models/logs/{model}/stats-{quant}.tsv"
+    threads: ALL_THREADS
+    resources:
+        mem_mb=500,
+    params:
+        llama_cpp=lambda _: plan.llama_cpp,
+        fingerprint=plan.fingerprint("stats"),
+    shell:
+        "{JOB} stats:run --log {log:q} --base {input.base:q} --gguf {input.gguf:q}"
+        " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output.json:q} --text {output.table:q}"

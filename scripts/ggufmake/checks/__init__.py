@@ -1,0 +1,1 @@
+"""Proofs that a conversion is faithful to its source."""

@@ -1,0 +1,44 @@
+"""Proves that the GGUF computes what the source does."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufmake.checks.outcome import Failure
+from ggufmake.checks.probes import LOGITS_TEXT
+from ggufmake.checks.reference import Reference
+from ggufmake.errors import UserError
+from ggufmake.llama.runtime import Model, finite
+from ggufmake.vocabulary import Vocabulary
+
+TOKENS = 48
+# docs/checks.md has the measurements on trained models, right and broken, that this lies between.
+TOLERANCE = 0.04
+
+
+def difference(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    """The error as a share of each position's spread, at the upper quartile of positions.
+
+    The worst few are left out because rounding can rightly tip a mixture of experts into another choice there.
+    """
+    actual, expected = (values - values.mean(axis=1, keepdims=True) for values in (actual, expected))
+    shares = np.linalg.norm(actual - expected, axis=1) / np.maximum(np.linalg.norm(expected, axis=1), 1e-20)
+    return float(np.quantile(shares, 0.75))
+
+
+def check(model: Model, reference: Reference, vocabulary: Vocabulary) -> dict[str, Any]:
+    tokens = vocabulary.encode(LOGITS_TEXT, add_special=True)[: min(TOKENS, model.context_length or TOKENS)]
+    actual, compared = model.outputs(tokens), "hidden states" if model.embeds else "logits"
+    if not finite(actual):
+        raise UserError(f"llama.cpp's {compared} are not finite.", "The weights overflow. Use another checkpoint.")
+    expected = reference.outputs(tokens, model.embeds)
+    measured = difference(actual, expected) if actual.shape == expected.shape else float("inf")
+    if not measured <= TOLERANCE:
+        ignored = f" transformers ignores {', '.join(reference.ignored[:3])}." if reference.ignored else ""
+        raise Failure(
+            f"llama.cpp's {compared} differ from transformers' by {measured:.1%}, and {TOLERANCE:.0%} is the limit.",
+            "config.json asks for something that the converter or llama.cpp does not apply to this architecture: "
+            f"look at its activation (hidden_act), rope and bias settings.{ignored}",
+        )
+    return {"compared": compared, "tokens": len(tokens), "difference": round(measured, 5), "tolerance": TOLERANCE}

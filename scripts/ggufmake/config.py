@@ -1,0 +1,167 @@
+"""The config's schema, and the one place that reads it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from os.path import expanduser
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator, model_validator
+
+from ggufmake import files, paths
+from ggufmake.errors import UserError, nearest
+from ggufmake.llama import pin
+
+SHIPPED = paths.WORKFLOW / "config.yaml"
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+HUB_ADDRESS = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/([\w.-]+/[\w.-]+)/?")
+MODEL_NAME = re.compile(r"(?![-. ])[^/\\{}\x00-\x1f]{1,100}(?<! )")
+
+OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+Words = Annotated[list[str], OneOrMany]
+
+
+def known_type(name: str) -> str:
+    if name.lower() not in pin.TYPES:
+        raise UserError(f"There is no type {name}.", nearest(name.replace("-", "_"), pin.TYPES))
+    return name.lower()
+
+
+class Section(BaseModel, coerce_numbers_to_str=True):
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        settings = {str(key).lower().replace("-", "_"): item for key, item in value.items()}
+        for key in settings.keys() - cls.model_fields.keys():
+            raise ValueError(f"There is no setting {key}. {nearest(key, cls.model_fields)}")
+        return {key: item for key, item in settings.items() if item is not None}
+
+
+class Prompt(Section):
+    text: str | None = None
+    chat: str | None = None
+    expect: str | None = None
+    max_tokens: int = Field(64, ge=1)
+    temperature: float = Field(0.0, ge=0, le=10)
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if bool(self.text) == bool(self.chat):
+            raise ValueError("A prompt needs either `text`, which is used as it is, or `chat`, a user's message.")
+        return self
+
+
+def _shorthand(key: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value or {})
+
+
+class ModelEntry(Section):
+    source: str = Field(min_length=1)
+    revision: str = "main"
+    by_default: bool = True
+    chat_template: str | None = None
+    stop_tokens: Words | None = None
+    imatrix: str | None = None
+    accept: Annotated[list[Literal["token_ids", "chat_template", "logits"]], OneOrMany] = []
+    prompts: list[Annotated[Prompt, _shorthand("text")]] = []
+
+    @field_validator("source", "imatrix")
+    @classmethod
+    def _plain_location(cls, value: str) -> str:
+        address = HUB_ADDRESS.fullmatch(value.strip())
+        return address[1] if address else expanduser(value.strip())
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.source).exists() or not HUB_ID.fullmatch(self.source)
+
+
+class LlamaCpp(Section):
+    openblas: bool = False
+    cmake_options: Words = []
+    path: str | None = None
+
+    @field_validator("cmake_options")
+    @classmethod
+    def _definitions(cls, options: list[str]) -> list[str]:
+        for option in options:
+            if not re.fullmatch(r"-D[\w.:]+=.*", option):
+                raise ValueError(f"{option} is not a cmake definition such as -DGGML_CUDA=ON.")
+        return options
+
+
+class Config(Section):
+    models: dict[str, Annotated[ModelEntry, _shorthand("source")]] = Field(min_length=1)
+    quants: Words = Field(["q5_k_m"], min_length=1)
+    fast_encoders: bool = True
+    llama_cpp: LlamaCpp = LlamaCpp()
+
+    @field_validator("quants")
+    @classmethod
+    def _types(cls, quants: list[str]) -> list[str]:
+        try:
+            return list(dict.fromkeys(known_type(name) for entry in quants for name in entry.replace(",", " ").split()))
+        except UserError as error:
+            raise ValueError(str(error).replace("\n", " ")) from None
+
+    @field_validator("models")
+    @classmethod
+    def _usable_names(cls, models: dict[str, ModelEntry]) -> dict[str, ModelEntry]:
+        lower_case = [name.lower() for name in models]
+        for name in models:
+            stem, _, suffix = name.lower().rpartition("-")
+            if not MODEL_NAME.fullmatch(name):
+                raise ValueError(f"{name!r} cannot name a file. Use a short name, and put the Hub id in `source`.")
+            if lower_case.count(name.lower()) > 1 or (stem in lower_case and suffix in pin.TYPES):
+                raise ValueError(f"The files of {name} would collide with another model's. Rename it.")
+        return models
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as typed, for the schema to read: a commit such as 1e50123 is no number, and `no` is a word."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in rules if tag.endswith((":null", ":merge"))]
+        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"The config {path} does not exist.", "Check the path, or write one with `ggufmake init`.")
+    try:
+        content = yaml.load(files.read_text(path), _Loader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        raise UserError(
+            f"{path}{f', line {mark.line + 1}' if mark else ''}: {getattr(error, 'problem', error)}.",
+            "Indent with spaces, set each key once, and put quotes around text that has a colon or a brace.",
+        ) from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds no settings.", "`ggufmake init` writes a config to start from.")
+    return {str(key).lower(): value for key, value in content.items()}
+
+
+def load(config_files: Iterable[Path] = (), overrides: Mapping[str, Any] | None = None) -> Config:
+    """Each top-level key replaces that of the file before, so a user's models replace the shipped ones."""
+    given = list(config_files) or [path for path in [Path("config.yaml")] if path.exists()]
+    settings: dict[str, Any] = {}
+    for path in [SHIPPED, *given]:
+        settings |= read(path)
+    try:
+        return Config.model_validate(settings | dict(overrides or {}))
+    except ValidationError as error:
+        problems = [f"{'.'.join(map(str, item['loc'])) or 'top level'}: {item['msg']}" for item in error.errors()]
+        where = ", ".join(map(str, given)) or "the command line"
+        raise UserError(f"The config ({where}) has a mistake.", "\n".join(problems).replace("Value error, ", "")) from None

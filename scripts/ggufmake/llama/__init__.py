@@ -1,0 +1,1 @@
+"""Everything that knows llama.cpp: its source, its build, its command lines and its library."""

@@ -1,0 +1,53 @@
+# Included into llama.cpp's own project. It spends the optimiser only on code that a profile can see.
+
+function(ggufmake_tune)
+  # A fused multiply-add changes the quantized bytes, and compilers fuse wherever the CPU can.
+  target_compile_options(ggml-base PRIVATE -ffp-contract=off)
+
+  # All arithmetic is in ggml, which keeps its flags. The rest builds graphs and parses arguments.
+  set(headers <algorithm> <array> <filesystem> <fstream> <functional> <map> <memory> <optional> <regex> <set>
+              <sstream> <string> <thread> <unordered_map> <unordered_set> <vector>)
+  foreach(target llama llama-common cpp-httplib test-chat-template)
+    target_compile_options(${target} PRIVATE -O0)
+  endforeach()
+  target_precompile_headers(llama PRIVATE ${headers} ${CMAKE_SOURCE_DIR}/src/models/models.h)
+  target_precompile_headers(llama-common PRIVATE ${headers})
+
+  # These loop over every token of the vocabulary or of the context.
+  set(hot llama-vocab.cpp unicode.cpp llama-sampler.cpp llama-kv-cache.cpp)
+  list(TRANSFORM hot PREPEND ${CMAKE_SOURCE_DIR}/src/)
+  set_source_files_properties(${hot} TARGET_DIRECTORY llama PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
+
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    ggufmake_trim_common()
+  endif()
+endfunction()
+
+# The quantizer and the template renderer call a fifth of the common library, so they do not wait for the rest.
+function(ggufmake_trim_common)
+  file(GLOB sources ${CMAKE_SOURCE_DIR}/common/jinja/*.cpp)
+  foreach(name common imatrix-loader json log unicode)
+    list(APPEND sources ${CMAKE_SOURCE_DIR}/common/${name}.cpp)
+  endforeach()
+  add_library(common-core STATIC ${sources})
+  set_target_properties(common-core PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  target_compile_features(common-core PUBLIC cxx_std_17)
+  target_compile_options(common-core PRIVATE -O0 -ffunction-sections -fdata-sections)
+  target_link_libraries(common-core PUBLIC llama llama-common-base vendor::nlohmann vendor::sheredom)
+  target_link_options(common-core INTERFACE LINKER:--gc-sections)
+  set_target_properties(llama-quantize-impl PROPERTIES LINK_LIBRARIES common-core INTERFACE_LINK_LIBRARIES "")
+
+  # The renderer's self-tests name the chat parsers, which its --no-common mode never reaches. In a shared library
+  # they can stay undefined, so the program is just a shell around one.
+  add_library(template-renderer SHARED ${CMAKE_SOURCE_DIR}/tests/test-chat-template.cpp)
+  target_compile_options(template-renderer PRIVATE -O0)
+  target_link_libraries(template-renderer PRIVATE common-core)
+  target_link_options(template-renderer PRIVATE LINKER:-z,lazy)
+  set_target_properties(test-chat-template PROPERTIES
+    SOURCES ${CMAKE_BINARY_DIR}/common/build-info.cpp LINK_LIBRARIES template-renderer)
+  target_include_directories(test-chat-template PRIVATE ${CMAKE_SOURCE_DIR}/common)
+  target_link_options(test-chat-template PRIVATE LINKER:--allow-shlib-undefined)
+endfunction()
+
+cmake_language(DEFER CALL ggufmake_tune)

@@ -1,0 +1,77 @@
+"""llama-quantize's command line and output."""
+
+import re
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ggufmake import files
+from ggufmake.errors import UserError
+from ggufmake.llama.build import LIBRARY_SUFFIX, Build
+
+TENSOR = re.compile(r"^\[ *\d+/ *\d+\] (\S+) +- \[.*?\], type = +(\w+), size = .*?(?:\((\w+)\))?$", re.MULTILINE)
+FALLBACK = re.compile(r"warning: (\S+) +- ncols +(\d+) not divisible by +(\d+) \(required for type +(\w+)\)")
+
+
+@dataclass(frozen=True)
+class Plan:
+    types: dict[str, str]
+    fallbacks: dict[str, str]
+    needs_imatrix: bool
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    build: Build
+    quant: str
+    imatrix: Path | None = None
+
+    def ggml_library(self) -> Path | None:
+        """The library that does this program's arithmetic. A static build has none."""
+        library = self.build.quantizer().with_name(f"libggml-base{LIBRARY_SUFFIX}")
+        return library if library.exists() else None
+
+    def identity(self) -> dict[str, Any]:
+        if not self.build.path:
+            return self.build.identity()
+        programs = [path for path in (self.build.quantizer(), self.ggml_library()) if path]
+        return {"own_build": {path.name: files.sha256(path) for path in programs}}
+
+    def plan(self, source: Path) -> Plan:
+        output = self._run(["--dry-run", str(source), self.quant], lambda _: None)
+        types = {name: planned or current for name, current, planned in TENSOR.findall(output)}
+        fallbacks = {
+            name: f"{wanted} needs a width that divides by {block}, and this one is {width}"
+            for name, width, block, wanted in FALLBACK.findall(output)
+        }
+        return Plan(types, fallbacks, "will require an imatrix" in output)
+
+    def write(self, source: Path, target: Path, on_tensor: Callable[[str], None]) -> None:
+        # Its default buffers grow with the largest tensor, to 8 GB. Their size does not change the bytes.
+        buffers = [] if self.build.path else ["--max-buffer-size", "256"]
+        self._run([*buffers, str(source), str(target), self.quant, str(self.build.threads)], on_tensor)
+
+    def _run(self, arguments: list[str], on_tensor: Callable[[str], None]) -> str:
+        imatrix = ["--imatrix", str(self.imatrix)] if self.imatrix else []
+        command, lines = [str(self.build.quantizer()), *imatrix, *arguments], []
+        with subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, errors="replace"
+        ) as process:
+            for line in process.stderr or ():
+                lines.append(line)
+                if tensor := TENSOR.match(line):
+                    on_tensor(tensor[1])
+        output = "".join(lines)
+        print(output, end="")
+        if process.returncode:
+            reasons = [line for line in lines if re.search("failed|invalid|Missing", line)] or lines[-5:]
+            full = "iostream error" in output
+            raise UserError(
+                f"llama-quantize could not make {self.quant}:\n{''.join(reasons).strip()}",
+                "The disk is full. Free some space and run the command again."
+                if full
+                else "Choose another type" + (", or an imatrix that was made from this model." if self.imatrix else "."),
+            )
+        return output

@@ -1,0 +1,51 @@
+"""Where everything lives. Work paths are relative to the work folder, and those with braces are rule patterns."""
+
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent
+# A wheel carries the workflow inside the package; a checkout has it at the top.
+WORKFLOW = PACKAGE / "workflow" if (PACKAGE / "workflow").is_dir() else PACKAGE.parent.parent
+
+ROOT = Path("models")
+HUB = ROOT / "hf"
+WORK = ROOT / ".work"
+SCRATCH = WORK / "scratch"
+RUN_LOCK = WORK / "run.lock"
+JOBS_LOCK = WORK / "jobs.lock"
+
+LLAMA_CPP = "models/llama.cpp/{part}.json"
+LLAMA_CPP_TESTS = "models/reports/llama.cpp-tests.txt"
+REVISION = "models/hf/{model}.revision.json"
+SNAPSHOT = "models/hf/{model}.snapshot.json"
+VOCAB = "models/vocab/{model}/vocab.json"
+TOKENIZER = "models/vocab/{model}/tokenizer.json"
+BASE = "models/gguf/{model}.gguf"
+BASE_MANIFEST = "models/gguf/{model}.json"
+QUANT = "models/gguf/{model}-{quant}.gguf"
+QUANT_MANIFEST = "models/gguf/{model}-{quant}.json"
+STATS = "models/reports/{model}/{quant}.stats.json"
+STATS_TABLE = "models/reports/{model}/{quant}.stats.txt"
+SMOKE = "models/reports/{model}/{quant}.smoke.json"
+QUANT_SUMMARY = "models/reports/{model}/{quant}.summary.txt"
+SUMMARY = "models/reports/{model}/summary.txt"
+
+
+def checked(final: str) -> str:
+    """Where a file waits between passing its checks and taking its final name."""
+    return str(WORK / "checked" / Path(final).name)
+
+
+def manifest_of(gguf: Path) -> Path:
+    return gguf.with_suffix(".json")
+
+
+def cache() -> Path:
+    """The per-user cache, which all work folders share."""
+    import platformdirs
+
+    return Path(os.environ.get("GGUFMAKE_CACHE") or platformdirs.user_cache_path("ggufmake")).expanduser().absolute()
+
+
+def snapshot_folder(source: str, commit: str) -> Path:
+    return HUB / source.replace("/", "--") / commit

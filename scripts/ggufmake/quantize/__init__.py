@@ -1,0 +1,75 @@
+"""Stage: makes one quantized file. llama-quantize plans and writes it; we hand it tensors that are already encoded."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ggufmake import console, files, manifest, paths
+from ggufmake.errors import UserError
+from ggufmake.gguf_file import GgufFile
+from ggufmake.llama.build import Build
+from ggufmake.llama.quantizer import Plan, Quantizer
+from ggufmake.llama.runtime import Model, finite
+from ggufmake.quantize import sharing, staging
+
+
+def run(
+    base: Path,
+    quant: str,
+    imatrix: list[Path],
+    fast: bool,
+    llama_cpp: dict[str, Any],
+    threads: int,
+    output: Path,
+) -> None:
+    """Quantize to a stock type, with stock llama-quantize's bytes."""
+    build = Build(**llama_cpp, threads=threads)
+    quantizer = Quantizer(build, quant.lower(), imatrix[0] if imatrix else None)
+    plan, origin = quantizer.plan(base), manifest.read(base)
+    if plan.needs_imatrix:
+        raise UserError(
+            f"{quant} needs an importance matrix.",
+            "Make one with llama-imatrix and name it as `imatrix` in the model's entry, or choose a larger type.",
+        )
+    # Two files with the same `inputs` hold the same bytes wherever they give a tensor the same type.
+    inputs = {
+        "unquantized": {"file": base.name, "sha256": origin["sha256"]},
+        "imatrix": {"file": imatrix[0].name, "sha256": files.sha256(imatrix[0])} if imatrix else None,
+        "quantizer": quantizer.identity(),
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        file, staged = Path(scratch, output.name), Path(scratch, "staged.gguf")
+        source = GgufFile(base, build.ggml_library())
+        # One at a time for each model, so that the next job finds this one's encodings.
+        with files.locked(paths.WORK / "locks" / f"{origin['sha256']}.lock"):
+            ready = staging.prepare(source, plan, quantizer, sharing.Siblings(base, inputs, build), staged) if fast else {}
+            remaining = {name: tensor.weights for name, tensor in source.tensors.items() if name not in ready}
+            progress = console.Progress(f"Quantizing {output.name}", sum(remaining.values()))
+            quantizer.write(staged if ready else base, file, lambda name: progress.add(remaining.get(name, 0)))
+            with manifest.sealing(file) as sha256:
+                staged.unlink(missing_ok=True)
+                result = GgufFile(file, build.ggml_library())
+                _check(result, source, plan, build)
+                tensors = sharing.describe(result)
+            routes = {route: list(ready.values()).count(route) for route in (staging.ENCODED, staging.REUSED)}
+            content = {
+                **{key: origin[key] for key in ("model", "source", "llama_cpp", "packages", "settings")},
+                "type": quantizer.quant,
+                "inputs": inputs,
+                "checks": origin["checks"] | {"quantized": {"result": "passed", "tensors": len(tensors)}},
+                "work": routes | {"left_to_llama_quantize": len(remaining)},
+                "fallbacks": plan.fallbacks,
+                "tensors": tensors,
+            }
+            manifest.hand_over(file, sha256.result(), output, content)
+
+
+def _check(result: GgufFile, source: GgufFile, plan: Plan, build: Build) -> None:
+    remedy = "Choose another type. If this one works with `fast_encoders: false`, report the fault."
+    for name, original in source.tensors.items():
+        tensor = result.tensors.get(name)
+        if not tensor or (tensor.type, tensor.shape) != (plan.types.get(name), original.shape):
+            raise UserError(f"{result.path.name} does not hold {name} as planned.", remedy)
+    with Model(build, result.path) as model:
+        if not finite(model.outputs(model.tokenize("Hello there", add_special=True)[:2])):
+            raise UserError(f"{result.path.name} gives logits that are not finite.", remedy)

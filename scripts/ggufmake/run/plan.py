@@ -1,0 +1,143 @@
+"""What the rules ask of the config: each job's inputs, settings and fingerprint."""
+
+import json
+import re
+import shlex
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ggufmake import files, paths
+from ggufmake.config import Config, known_type
+from ggufmake.errors import UserError, nearest
+from ggufmake.llama import pin
+from ggufmake.run.staleness import code
+from ggufmake.source import selection
+
+# -P keeps the work folder, which may be a model's own, off Python's import path.
+JOB = f"PYTHONHASHSEED=0 {shlex.quote(sys.executable)} -P -m ggufmake.job"
+# Snakemake lowers this to -j, and the job lowers it to the cores that it finds.
+ALL_THREADS = 256
+
+Wildcards = Any
+
+
+def fail(error: UserError) -> NoReturn:
+    """Ends the run with just the message. Snakemake would wrap an ordinary exception in a traceback."""
+    sys.exit(f"\nggufmake error: {error}\n")
+
+
+class Plan:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.model_pattern = "|".join(map(re.escape, config.models))
+        self.quant_pattern = f"(?i:{'|'.join(pin.TYPES)})"
+        self.default_models = [name for name, entry in config.models.items() if entry.by_default]
+        self.llama_cpp = json.dumps(config.llama_cpp.model_dump(exclude={"path"}))
+        self.quantizing_llama_cpp = json.dumps(config.llama_cpp.model_dump())
+        self._fingerprint = cache(self._compute_fingerprint)
+
+    def setting(self, key: str) -> Callable[[Wildcards], str]:
+        return lambda wildcards: str(getattr(self.config.models[wildcards.model], key))
+
+    def conversion_settings(self, wildcards: Wildcards) -> str:
+        return json.dumps(self._conversion_settings(wildcards.model))
+
+    def _conversion_settings(self, model: str) -> dict[str, Any]:
+        return self.config.models[model].model_dump(include={"chat_template", "stop_tokens", "accept"})
+
+    def prompts(self, wildcards: Wildcards) -> str:
+        return json.dumps([prompt.model_dump() for prompt in self.config.models[wildcards.model].prompts])
+
+    def revision(self, wildcards: Wildcards) -> list[str]:
+        return [] if self.config.models[wildcards.model].is_folder else [paths.REVISION.format(model=wildcards.model)]
+
+    def imatrix(self, wildcards: Wildcards) -> list[str]:
+        path = self.config.models[wildcards.model].imatrix
+        if path and not Path(path).is_file():
+            fail(UserError(f"The imatrix {path} of {wildcards.model} does not exist.", "Check its path in the config."))
+        return [path] if path else []
+
+    def quantizer_parts(self) -> list[str]:
+        parts = ["library"] if self.config.llama_cpp.path else ["library", "quantize"]
+        return [paths.LLAMA_CPP.format(part=part) for part in parts]
+
+    def each_quant(self, pattern: str) -> Callable[[Wildcards], list[str]]:
+        """The path for the type that a target names, or else for every configured type."""
+        return lambda wildcards: [
+            pattern.format(model=wildcards.model, quant=quant)
+            for quant in ([wildcards.quant] if "quant" in dict(wildcards.items()) else self.config.quants)
+        ]
+
+    def fingerprint(self, stage: str) -> Callable[[Wildcards], str]:
+        return lambda wildcards: self._fingerprint(stage, wildcards.get("model"))
+
+    def _compute_fingerprint(self, stage: str, model: str) -> str:
+        """Covers the stage's code and settings, and those of each stage before it.
+
+        Snakemake forgets a failed job's params. Without the chain it would then take the old final file for fresh.
+        """
+        if stage.startswith("llama."):
+            return code(stage)
+        entry = self.config.models[model]
+        own: list[Any]
+        match stage:
+            case "download":
+                folder = Path(entry.source)
+                before, own = None, [entry.source, selection.folder_state(folder) if folder.is_dir() else entry.revision]
+            case "pad_vocab":
+                before, own = "download", []
+            case "convert":
+                before, own = "pad_vocab", [self._conversion_settings(model), self.llama_cpp]
+            case "quantize":
+                before, own = "convert", [_state(entry.imatrix), self._own_quantizer_state()]
+            case _:
+                before, own = "quantize", []
+        return files.digest(code(stage), own, before and self._fingerprint(before, model))
+
+    def _own_quantizer_state(self) -> Any:
+        if not self.config.llama_cpp.path:
+            return None
+        from ggufmake.llama.build import own_quantizer
+
+        try:
+            program = own_quantizer(self.config.llama_cpp.path)
+        except UserError as error:
+            fail(error)
+        return [_state(str(path)) for path in (program, *sorted(program.parent.glob("lib*")))]
+
+    def unknown_gguf_pattern(self) -> str:
+        return rf"(?!(?:{self.model_pattern})(?:-{self.quant_pattern})?\.(?:gguf|json)$)[^/]+"
+
+    def unknown_report_pattern(self) -> str:
+        return rf"(?!(?:{self.model_pattern})/(?:summary\.txt$|{self.quant_pattern}\.))[^/]+/[^/]+"
+
+    def explain_unknown(self, wildcards: Wildcards) -> NoReturn:
+        """Names the nearest model or type for a target that no real rule makes."""
+        models = self.config.models
+        model, slash, report = wildcards.name.partition("/")
+        quant = report.partition(".")[0] if report.count(".") > 1 else ""
+        if not slash:
+            stem = re.sub(r"\.(gguf|json)$", "", model)
+            prefixes = [name for name in models if stem.startswith(f"{name}-")]
+            model = max(prefixes, key=len) if prefixes else re.sub(f"-{self.quant_pattern}$", "", stem)
+            quant = stem[len(model) + 1 :]
+        try:
+            if model not in models:
+                raise UserError(f"The config has no model {model}.", nearest(model, models))
+            if quant:
+                known_type(quant)
+            examples = (pattern.format(model=model, quant="q4_k_m") for pattern in (paths.QUANT, paths.SUMMARY))
+            raise UserError(f"No rule makes {wildcards.name}.", f"Targets look like {' or '.join(examples)}.")
+        except UserError as error:
+            fail(error)
+
+
+def _state(path: str | None) -> Any:
+    with suppress(OSError, TypeError):
+        stat = Path(path).stat()  # type: ignore[arg-type]
+        return [path, stat.st_size, stat.st_mtime_ns]
+    return None

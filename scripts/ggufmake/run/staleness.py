@@ -1,0 +1,42 @@
+"""Fingerprints for rule params. Snakemake sees no change in an imported module, or inside a source folder."""
+
+import hashlib
+import re
+from functools import cache
+from pathlib import Path
+
+from ggufmake import paths
+
+# These decide no result, so an edit to them makes nothing stale.
+PLUMBING = {"console", "errors", "files", "paths"}
+IMPORT = re.compile(r"^ *from (ggufmake[\w.]*|\.[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+
+
+def _file(module: Path) -> Path | None:
+    return next((path for path in (module.with_suffix(".py"), module / "__init__.py") if path.is_file()), None)
+
+
+@cache
+def _imports(file: Path) -> list[Path]:
+    found = []
+    for origin, names in IMPORT.findall(file.read_text(encoding="utf-8")):
+        dots = len(origin) - len(origin.lstrip("."))
+        root = file.parents[dots - 1] if dots else paths.PACKAGE.parent
+        package = root.joinpath(*origin.lstrip(".").split("."))
+        found += [_file(package / name) or _file(package) for name in re.findall(r"\w+", names)]
+    return [path for path in found if path and path.stem not in PLUMBING]
+
+
+@cache
+def code(stage: str) -> str:
+    """A digest of the contents of a stage's module and of all that it imports from this package."""
+    start = _file(paths.PACKAGE.joinpath(*stage.split(".")))
+    assert start, stage
+    seen, queue = {start}, [start]
+    while queue:
+        new = set(_imports(queue.pop())) - seen
+        seen |= new
+        queue += new
+    if paths.PACKAGE / "llama" / "build.py" in seen:
+        seen.add(paths.PACKAGE / "llama" / "lean.cmake")
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(seen))).hexdigest()[:16]

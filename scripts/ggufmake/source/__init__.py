@@ -1,0 +1,1 @@
+"""Reading a Hugging Face snapshot: which files count, and what they hold."""

@@ -1,0 +1,94 @@
+"""Chooses the files of a repository or folder that a conversion reads. Nothing else is fetched, hashed or opened."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+from ggufmake import files
+from ggufmake.errors import UserError
+
+SMALL_FILES = re.compile(
+    r"README\.md|LICENSE(\.\w+)?|(adapter_|generation_|tokenizer_|embedding_|hf_quant_)?config\.json"
+    r"|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|modules|tekken)\.json|(merges|vocab)\.txt"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(chat_template|additional_chat_templates/[\w-]+)\.jinja"
+    r"|\d+_Pooling/config\.json|(model\.safetensors|pytorch_model\.bin)\.index\.json"
+)
+SHARD = re.compile(r"(model|pytorch_model)-\d+-of-(\d+)\.(safetensors|bin)")
+
+
+def list_folder(folder: Path) -> list[str]:
+    inner = [*folder.glob("*_Pooling/*"), *folder.glob("additional_chat_templates/*")]
+    return sorted(str(path.relative_to(folder)) for path in (*folder.iterdir(), *inner) if path.is_file())
+
+
+def small_files(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if SMALL_FILES.fullmatch(name))
+
+
+def folder_state(folder: Path) -> list[tuple[str, int, int, int]]:
+    """Changes whenever a file that matters does. The change time catches a copy that keeps size and date."""
+    names = list_folder(folder)
+    relevant = {*small_files(names), *(name for name in names if name.endswith((".safetensors", ".bin")))}
+    stats = {name: os.stat(folder / name) for name in sorted(relevant)}
+    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(23) == b"version https://git-lfs"
+
+
+def refuse_lfs_pointers(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if is_lfs_pointer(folder / name):
+            raise UserError(
+                f"{folder / name} is a Git LFS pointer, not the file itself.",
+                "Run `git lfs install && git lfs pull` in that folder, or give the model's Hub id as the source.",
+            )
+
+
+def _indexed_shards(index: Path) -> list[str]:
+    content = files.read_json(index)
+    weight_map = content.get("weight_map") if isinstance(content, dict) else None
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise UserError(f"{index} has no weight_map.", "Repair the file, or fetch it again.")
+    shards = sorted({str(shard) for shard in weight_map.values()})
+    for shard in shards:
+        if PurePosixPath(shard).name != shard or shard == "..":
+            raise UserError(f"{index} points outside its folder, at {shard!r}.", "Shards must lie beside their index.")
+    return shards
+
+
+def _weight_sets(names: Collection[str], folder: Path | None) -> Iterator[list[str]]:
+    """The copies of the weights that a source seems to hold, in the order that transformers prefers."""
+    for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
+        if f"{stem}.{suffix}" in names:
+            yield [f"{stem}.{suffix}"]
+        if folder and f"{stem}.{suffix}.index.json" in names:
+            yield _indexed_shards(folder / f"{stem}.{suffix}.index.json")
+        counts = {shard[2] for name in names if (shard := SHARD.fullmatch(name)) and shard[3] == suffix}
+        if len(counts) == 1:
+            count = counts.pop()
+            yield [f"{stem}-{n + 1:0{len(count)}}-of-{count}.{suffix}" for n in range(min(int(count), len(names) + 1))]
+    others = [name for name in names if re.fullmatch(r"(?!adapter|consolidated|\.)[^/]+\.safetensors", name)]
+    if len(others) == 1 and not SHARD.fullmatch(others[0]):
+        yield others
+
+
+def weight_files(names: Collection[str], folder: Path | None) -> list[str]:
+    """One whole copy of the weights. `folder` holds the index files; without it the names alone decide."""
+    sets = list(_weight_sets(names, folder))
+    whole = [shards for shards in sets if all(shard in names for shard in shards)]
+    if whole:
+        # A clone may have pulled one format and left the other as pointers.
+        return next((shards for shards in whole if not (folder and is_lfs_pointer(folder / shards[0]))), whole[0])
+    if sets:
+        missing = [shard for shard in sets[0] if shard not in names]
+        raise UserError(f"The weights are incomplete: {', '.join(missing[:5])} is missing.", "Fetch the missing files.")
+    raise UserError(
+        "The source holds no weights: it has no model.safetensors, pytorch_model.bin or shards of either.",
+        "Give a model in the transformers format as the source.",
+    )

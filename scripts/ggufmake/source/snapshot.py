@@ -1,0 +1,53 @@
+"""The record of a model's files, which the download writes and the later stages read."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from ggufmake import files
+from ggufmake.errors import UserError
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    content = files.read_json(path)
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold a JSON object.", "Repair the file, or fetch it again.")
+    return content
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    source: str
+    commit: str | None
+    folder: str
+    weights: list[str]
+    sha256: dict[str, str]
+
+    @classmethod
+    def load(cls, record: Path) -> Self:
+        snapshot = cls(**files.read_json(record))
+        for name in snapshot.sha256:
+            if not snapshot.path(name).is_file():
+                raise UserError(f"{snapshot.path(name)} has gone.", "Run again with `--forcerun download`.")
+        return snapshot
+
+    def save(self, record: Path) -> None:
+        files.write_json(record, asdict(self))
+
+    def has(self, name: str) -> bool:
+        return name in self.sha256
+
+    def path(self, name: str) -> Path:
+        return Path(self.folder) / name
+
+    def json(self, name: str) -> dict[str, Any]:
+        """A JSON file's content, which is empty if the source has no such file."""
+        return read_object(self.path(name)) if self.has(name) else {}
+
+    def text_config(self) -> dict[str, Any]:
+        """config.json, with a multimodal model's text settings at the top."""
+        config = self.json("config.json")
+        return config | {key: value for key, value in (config.get("text_config") or {}).items() if value is not None}
+
+    def provenance(self) -> dict[str, Any]:
+        return {"source": self.source, "commit": self.commit, "files": self.sha256}

@@ -1,0 +1,56 @@
+"""The only picture of a source that transformers and the converter get: plain data, with every way to code removed."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ggufmake import files
+from ggufmake.source.snapshot import Snapshot
+
+# These name modules, Hub kernels, other files or the folder where the model was trained.
+UNSAFE_KEY = re.compile(r"auto_map|custom_pipelines|_?name_or_path|.*_implementation.*|.*_files?|trust_remote_code")
+
+
+def _is_safe(key: str, value: Any) -> bool:
+    if key.endswith("_class"):
+        return isinstance(value, str) and value.isidentifier()
+    return not UNSAFE_KEY.fullmatch(key)
+
+
+def _cleaned(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _cleaned(item) for key, item in value.items() if _is_safe(key, item)}
+    return [_cleaned(item) for item in value] if isinstance(value, list) else value
+
+
+def _model_card(path: Path) -> str:
+    """Only its YAML header enters a GGUF, and a broken one is no reason to stop."""
+    header = re.match(r"---\n(.*?)\n---", path.read_text(encoding="utf-8-sig", errors="replace"), re.DOTALL)
+    try:
+        content = yaml.safe_load(header[1]) if header else None
+    except yaml.YAMLError:
+        content = None
+    return f"---\n{yaml.safe_dump(content)}---\n" if isinstance(content, dict) else ""
+
+
+def create(snapshot: Snapshot, folder: Path) -> Path:
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    for name in snapshot.sha256:
+        if name in snapshot.weights or name.endswith(".index.json") or name == "adapter_config.json":
+            continue
+        original, copy = snapshot.path(name), folder / name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(("config.json", "special_tokens_map.json")):
+            copy.write_text(json.dumps(_cleaned(snapshot.json(name))))
+        elif name == "README.md":
+            copy.write_text(_model_card(original), encoding="utf-8")
+        elif name.endswith((".json", ".txt", ".jinja")) and not name.startswith("LICENSE"):
+            copy.write_text(files.read_text(original), encoding="utf-8")
+        else:
+            shutil.copyfile(original, copy)
+    return folder

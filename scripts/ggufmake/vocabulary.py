@@ -1,0 +1,61 @@
+"""The padded vocabulary and its reference tokenizer, as the conversion and its checks use them."""
+
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from ggufmake import files
+
+# GGUF's token types.
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+
+class Vocabulary:
+    def __init__(self, vocab: Path, tokenizer: Path) -> None:
+        self.ids: dict[str, int] = files.read_json(vocab)
+        self.tokens = sorted(self.ids, key=self.ids.__getitem__)
+        self.definition: dict[str, Any] = files.read_json(tokenizer)
+        added = self.definition["added_tokens"]
+        # No GGUF can hold a token without a row, so the reference must not give one either.
+        self.rowless = {token["content"]: token["id"] for token in added if token["id"] >= len(self.tokens)}
+        self.added = {token["id"]: token for token in added if token["id"] < len(self.tokens)}
+        self.definition["added_tokens"] = list(self.added.values())
+        self.tokenizer = Tokenizer.from_str(json.dumps(self.definition))
+
+        model = self.definition["model"]
+        self.is_byte_level = model["type"] == "BPE" and "ByteLevel" in json.dumps(self.definition["pre_tokenizer"])
+        self.is_sentencepiece = model["type"] == "BPE" and not self.is_byte_level and "▁" in self.ids
+
+    @cached_property
+    def types(self) -> list[int]:
+        known, model = self.tokenizer.get_vocab(), self.definition["model"]
+
+        def type_of(number: int, token: str) -> int:
+            if token not in known:
+                return UNUSED
+            if self.is_sentencepiece and token == model["unk_token"]:
+                return UNKNOWN
+            if self.is_sentencepiece and re.fullmatch("<0x[0-9A-F]{2}>", token):
+                return BYTE
+            if number in self.added:
+                return CONTROL if self.added[number]["special"] else USER_DEFINED
+            return NORMAL
+
+        return [type_of(number, token) for number, token in enumerate(self.tokens)]
+
+    def scores(self) -> list[float]:
+        """llama.cpp's SentencePiece joins the pair whose result scores highest, so an earlier merge scores higher."""
+        merges = self.definition["model"]["merges"]
+        ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+        return [-float(ranks.get(token, len(merges))) for token in self.tokens]
+
+    def encode(self, text: str, add_special: bool = False) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=add_special).ids
+
+    def describe(self, number: int) -> str:
+        rowless = {number: text for text, number in self.rowless.items()}
+        return f"{self.tokens[number] if number < len(self.tokens) else rowless[number]!r} (id {number})"
