@@ -30,7 +30,7 @@ rule build_llama_cpp:
     benchmark:
         "models/logs/llama.cpp/build-{part}.tsv"
     wildcard_constraints:
-        part="library|template|quantize",
+        part="library|template|quantize|imatrix|bench|split|server",
     threads: ALL_THREADS
     resources:
         mem_mb=4000,

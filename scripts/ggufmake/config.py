@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from ggufmake import files, paths
 from ggufmake.errors import UserError, nearest
@@ -58,25 +67,44 @@ def _shorthand(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value or {})
 
 
-class ModelEntry(Section):
-    source: str = Field(min_length=1)
-    revision: str = "main"
-    by_default: bool = True
-    chat_template: str | None = None
-    stop_tokens: Words | None = None
-    imatrix: str | None = None
-    accept: Annotated[list[Literal["token_ids", "chat_template", "logits"]], OneOrMany] = []
-    prompts: list[Annotated[Prompt, _shorthand("text")]] = []
+def _plain_location(value: str) -> str:
+    address = HUB_ADDRESS.fullmatch(value.strip())
+    return address[1] if address else expanduser(value.strip())
 
-    @field_validator("source", "imatrix")
-    @classmethod
-    def _plain_location(cls, value: str) -> str:
-        address = HUB_ADDRESS.fullmatch(value.strip())
-        return address[1] if address else expanduser(value.strip())
+
+Location = Annotated[str, AfterValidator(_plain_location), Field(min_length=1)]
+
+
+class Source(Section):
+    source: Location
+    revision: str = "main"
 
     @property
     def is_folder(self) -> bool:
         return Path(self.source).exists() or not HUB_ID.fullmatch(self.source)
+
+
+class Adapter(Source):
+    merge: bool = True
+
+
+class ModelEntry(Source):
+    by_default: bool = True
+    chat_template: str | None = None
+    stop_tokens: Words | None = None
+    adapter: Annotated[Adapter, _shorthand("source")] | None = None
+    imatrix: bool | Location = Field(False, union_mode="left_to_right")
+    calibration_text: Location | None = None
+    calibration_tokens: int = Field(16384, ge=512)
+    publish_to: Location | None = None
+    accept: Annotated[list[Literal["token_ids", "chat_template", "logits"]], OneOrMany] = []
+    prompts: list[Annotated[Prompt, _shorthand("text")]] = []
+
+
+class Evaluation(Section):
+    effort: float = Field(1.0, ge=0.05, le=100)
+    context: int = Field(4096, ge=64)
+    texts: dict[str, Location] = {}
 
 
 class LlamaCpp(Section):
@@ -98,6 +126,13 @@ class Config(Section):
     quants: Words = Field(["q5_k_m"], min_length=1)
     fast_encoders: bool = True
     llama_cpp: LlamaCpp = LlamaCpp()
+    evaluation: Evaluation = Evaluation()
+    split_size: ByteSize = Field(ByteSize(48 * 10**9), ge=10**6)
+
+    def entry(self, model: str) -> ModelEntry:
+        if model not in self.models:
+            raise UserError(f"The config has no model {model}.", nearest(model, self.models))
+        return self.models[model]
 
     @field_validator("quants")
     @classmethod
@@ -115,7 +150,7 @@ class Config(Section):
             stem, _, suffix = name.lower().rpartition("-")
             if not MODEL_NAME.fullmatch(name):
                 raise ValueError(f"{name!r} cannot name a file. Use a short name, and put the Hub id in `source`.")
-            if lower_case.count(name.lower()) > 1 or (stem in lower_case and suffix in pin.TYPES):
+            if lower_case.count(name.lower()) > 1 or (stem in lower_case and suffix in (*pin.TYPES, "lora")):
                 raise ValueError(f"The files of {name} would collide with another model's. Rename it.")
         return models
 
@@ -164,4 +199,6 @@ def load(config_files: Iterable[Path] = (), overrides: Mapping[str, Any] | None 
     except ValidationError as error:
         problems = [f"{'.'.join(map(str, item['loc'])) or 'top level'}: {item['msg']}" for item in error.errors()]
         where = ", ".join(map(str, given)) or "the command line"
-        raise UserError(f"The config ({where}) has a mistake.", "\n".join(problems).replace("Value error, ", "")) from None
+        raise UserError(
+            f"The config ({where}) has a mistake.", "\n".join(problems).replace("Value error, ", "")
+        ) from None

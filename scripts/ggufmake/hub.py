@@ -119,7 +119,9 @@ def _download(commit: Commit, names: list[str], folder: Path, bypass_cache: bool
     missing = [name for name in names if not (folder / name).exists()]
     if not missing:
         return
-    progress = console.Progress(f"Downloading {commit.source}", sum(commit.files[name]["size"] or 0 for name in missing))
+    progress = console.Progress(
+        f"Downloading {commit.source}", sum(commit.files[name]["size"] or 0 for name in missing)
+    )
 
     class Meter(tqdm):
         """snapshot_download keeps several bars; the one that counts bytes on disk feeds ours."""

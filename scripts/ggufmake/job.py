@@ -38,7 +38,9 @@ def call(stage: Callable[..., None], arguments: list[str]) -> None:
     for name, parameter in inspect.signature(stage).parameters.items():
         kind = parameter.annotation
         plain: dict[str, Any] = {"type": kind if kind in (Path, int, str) else json.loads}
-        parser.add_argument(f"--{name}", required=True, **({"type": Path, "nargs": "*"} if kind == list[Path] else plain))
+        parser.add_argument(
+            f"--{name}", required=True, **({"type": Path, "nargs": "*"} if kind == list[Path] else plain)
+        )
     values = vars(parser.parse_args(arguments))
     if "threads" in values:  # -j may exceed the machine, and ggml's threads spin while they wait for each other
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -59,7 +59,9 @@ def _similarities(model: Model, name: str) -> dict[str, Any]:
     related, unrelated = (round(float(anchor @ other), 4) for other in others)
     # An encoder with no pooling was not trained to place sentences, so it need not pass this.
     if related <= unrelated and model.metadata(f"{model.metadata('general.architecture')}.pooling_type"):
-        raise UserError(f"{name} puts an unrelated sentence ({unrelated}) nearer than a paraphrase ({related}).", LARGER)
+        raise UserError(
+            f"{name} puts an unrelated sentence ({unrelated}) nearer than a paraphrase ({related}).", LARGER
+        )
     return {"sentences": SENTENCES, "dimensions": len(anchor), "related": related, "unrelated": unrelated}
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from tabulate import tabulate
 
 from ggufmake import console, encoders, files, manifest
-from ggufmake.gguf_file import GgufFile
 from ggufmake.ggml import Ggml
+from ggufmake.gguf_file import GgufFile
 from ggufmake.llama.build import Build
 
 CACHED_WEIGHTS = 1 << 17
@@ -30,7 +30,9 @@ def measure(original: GgufFile, quantized: GgufFile, ggml: Ggml, threads: int) -
         # Integer tables are copied, and have no error to measure.
         for rows in tensor.slabs(CACHED_WEIGHTS) if source_type in ("f32", "f16", "bf16") else ():
             out = buffers.floats[: (rows.stop - rows.start) * width].reshape(-1, width)
-            error, peak, power = encoders.error_sums(source_type, before[rows], ggml.dequantize(tensor.type, after[rows], out))
+            error, peak, power = encoders.error_sums(
+                source_type, before[rows], ggml.dequantize(tensor.type, after[rows], out)
+            )
             squared, largest, energy = squared + error, max(largest, peak), energy + power
         return {
             "name": name,

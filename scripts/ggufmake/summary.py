@@ -28,7 +28,9 @@ def _describe(gguf: Path, stats: dict[str, Any], smoke: dict[str, Any]) -> str:
         lines.append(f"  {' '.join(reply['text'].split())[:300]}")
         lines.append(f"  ({reply['tokens']} tokens at {reply['tokens_per_second']} per second; {ending})")
     if vectors := smoke.get("embeddings"):
-        lines.append(f"  similarity: {vectors['related']} for a paraphrase, {vectors['unrelated']} for an unrelated text")
+        lines.append(
+            f"  similarity: {vectors['related']} for a paraphrase, {vectors['unrelated']} for an unrelated text"
+        )
     return "\n".join(lines) + "\n"
 
 

@@ -60,7 +60,9 @@ def settle(conversion: Conversion, snapshot: Snapshot, vocabulary: Vocabulary, f
                 )
         # llama.cpp gives a template only its own BOS and EOS, so the template must carry any other value.
         values = {role: named.get(role, "") for role in used if named.get(role, "") != given.get(role, "")}
-        preamble = "".join(f"{{% set {role}_token = {json.dumps(v, ensure_ascii=False)} %}}" for role, v in values.items())
+        preamble = "".join(
+            f"{{% set {role}_token = {json.dumps(v, ensure_ascii=False)} %}}" for role, v in values.items()
+        )
         preamble += "{{ '' }}" if preamble and not text.lstrip(" \t").startswith("{%") else ""
         conversion.set(KEY if name == "default" else f"{KEY}.{_key_name(name)}", preamble + text)
     if found:
@@ -89,7 +91,7 @@ def check(build: Build, model: Model, snapshot: Snapshot, template: str | None) 
         except llama_template.TemplateError as error:
             raise Failure(f"llama.cpp cannot render the chat template: {error}", REPLACE) from None
         if actual != expected:
-            start = max(0, len(os.path.commonprefix([actual, expected])) - 20)
+            start = max(0, len(os.path.commonprefix([actual, expected])) - 20)  # noqa: RUF071
             raise Failure(
                 f"The chat template gives {expected[start:][:80]!r} in transformers "
                 f"and {actual[start:][:80]!r} in llama.cpp.",

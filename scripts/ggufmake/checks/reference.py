@@ -39,7 +39,10 @@ class Reference:
         self.corrections: list[str] = []
         self.ignored: list[str] = []
         self.unavailable = ""
-        if not self._config.get("architectures") and self._config.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        if (
+            not self._config.get("architectures")
+            and self._config.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        ):
             self._config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[self._config["model_type"]]]
         self._correct("vocab_size", rows)
         try:
@@ -65,7 +68,9 @@ class Reference:
             raise NotRun(f"transformers has no built-in class {name}")
         experts = sum(tensor.nbytes for name, tensor in self._weights.items() if re.search(r"experts\.\d", name))
         if experts > psutil.virtual_memory().total / 2:
-            raise NotRun(f"transformers would copy {experts / 1e9:.0f} GB of experts, over half of this machine's memory")
+            raise NotRun(
+                f"transformers would copy {experts / 1e9:.0f} GB of experts, over half of this machine's memory"
+            )
         try:
             config = transformers.AutoConfig.from_pretrained(self._path.parent, trust_remote_code=False)
             # The widest type that is there, so that loading rounds nothing.
@@ -90,7 +95,9 @@ class Reference:
                 self._correct(key, value)
                 model, report = self._instantiate()
         for name, found, expected in sorted(report["mismatched_keys"]):
-            raise UserError(f"The tensor {name} is {list(found)}, where config.json implies {list(expected)}.", DISAGREE)
+            raise UserError(
+                f"The tensor {name} is {list(found)}, where config.json implies {list(expected)}.", DISAGREE
+            )
 
         layers = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
         missing = [name for name in sorted(report["missing_keys"]) if not UNUSED_BY_LLAMA_CPP.search(name)]
@@ -142,7 +149,9 @@ class Reference:
         _compute_in_float32(self._model)
         with torch.no_grad():
             ids = torch.tensor([tokens])
-            result = self._model.base_model(ids).last_hidden_state if embeds else self._model(ids, use_cache=False).logits
+            result = (
+                self._model.base_model(ids).last_hidden_state if embeds else self._model(ids, use_cache=False).logits
+            )
         return result[0].float().numpy()
 
 

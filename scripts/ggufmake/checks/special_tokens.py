@@ -64,7 +64,9 @@ def settle(conversion: Conversion, snapshot: Snapshot, vocabulary: Vocabulary, s
         if key.endswith("_token_id") and conversion.get(key) not in vocabulary.added:
             conversion.set(key, None)
     named_bos = vocabulary.ids.get(named_tokens(snapshot).get("bos", ""))
-    bos = next((n for n in [*before, named_bos, conversion.get(PREFIX + "bos_token_id"), *stops] if n is not None), None)
+    bos = next(
+        (n for n in [*before, named_bos, conversion.get(PREFIX + "bos_token_id"), *stops] if n is not None), None
+    )
     conversion.set(PREFIX + "bos_token_id", bos)
     conversion.set(PREFIX + "eos_token_id", next(iter(after + stops), None))
     conversion.set(PREFIX + "add_bos_token", bool(before))

@@ -30,7 +30,11 @@ def parameters(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The tensors without the buffers and training heads that checkpoints carry along."""
     kept = {name: tensor for name, tensor in weights.items() if not NOT_A_PARAMETER.search(name)}
     for name, tensor in kept.items():
-        if name.endswith("weight") and tensor.ndim > 1 and (not tensor.is_floating_point() or tensor.element_size() < 2):
+        if (
+            name.endswith("weight")
+            and tensor.ndim > 1
+            and (not tensor.is_floating_point() or tensor.element_size() < 2)
+        ):
             raise UserError(f"The source is already quantized: {name} is {tensor.dtype}.", USE_ORIGINAL)
         if "lora_A" in name:
             raise UserError(f"{name} is part of an unmerged LoRA.", "Merge it with peft's merge_and_unload() first.")

@@ -22,6 +22,11 @@ PARTS = {
     "library": ["llama"],
     "template": ["test-chat-template"],
     "quantize": ["llama-quantize"],
+    "imatrix": ["llama-imatrix"],
+    "bench": ["llama-bench"],
+    "perplexity": ["llama-perplexity"],
+    "split": ["llama-gguf-split"],
+    "server": ["llama-server", "llama-cli"],
     "tests": ["test-quantize-fns", "test-quantize-perf"],
 }
 OPTIONS = [
@@ -32,7 +37,7 @@ OPTIONS = [
     "-DLLAMA_OPENSSL=OFF",
     "-DLLAMA_BUILD_APP=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
-    "-DLLAMA_BUILD_SERVER=OFF",
+    "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_BUILD_NUMBER=0",
     f"-DLLAMA_BUILD_COMMIT={pin.COMMIT}",
     "-DGGML_CCACHE=OFF",

@@ -7,23 +7,27 @@ function(ggufmake_tune)
   # All arithmetic is in ggml, which keeps its flags. The rest builds graphs and parses arguments.
   set(headers <algorithm> <array> <filesystem> <fstream> <functional> <map> <memory> <optional> <regex> <set>
               <sstream> <string> <thread> <unordered_map> <unordered_set> <vector>)
-  foreach(target llama llama-common cpp-httplib test-chat-template)
+  foreach(target llama llama-common cpp-httplib test-chat-template llama-bench-impl
+                 mtmd server-context llama-server-impl llama-cli-impl)
     target_compile_options(${target} PRIVATE -O0)
   endforeach()
   target_precompile_headers(llama PRIVATE ${headers} ${CMAKE_SOURCE_DIR}/src/models/models.h)
   target_precompile_headers(llama-common PRIVATE ${headers})
+  target_precompile_headers(mtmd PRIVATE ${headers})
 
   # These loop over every token of the vocabulary or of the context.
   set(hot llama-vocab.cpp unicode.cpp llama-sampler.cpp llama-kv-cache.cpp)
   list(TRANSFORM hot PREPEND ${CMAKE_SOURCE_DIR}/src/)
   set_source_files_properties(${hot} TARGET_DIRECTORY llama PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
+  set_source_files_properties(${CMAKE_SOURCE_DIR}/common/sampling.cpp TARGET_DIRECTORY llama-common
+    PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     ggufmake_trim_common()
   endif()
 endfunction()
 
-# The quantizer and the template renderer call a fifth of the common library, so they do not wait for the rest.
+# The quantizer, the splitter and the template renderer call a fifth of the common library, so they do not wait for the rest.
 function(ggufmake_trim_common)
   file(GLOB sources ${CMAKE_SOURCE_DIR}/common/jinja/*.cpp)
   foreach(name common imatrix-loader json log unicode)
@@ -36,7 +40,7 @@ function(ggufmake_trim_common)
   target_compile_options(common-core PRIVATE -O0 -ffunction-sections -fdata-sections)
   target_link_libraries(common-core PUBLIC llama llama-common-base vendor::nlohmann vendor::sheredom)
   target_link_options(common-core INTERFACE LINKER:--gc-sections)
-  set_target_properties(llama-quantize-impl PROPERTIES LINK_LIBRARIES common-core INTERFACE_LINK_LIBRARIES "")
+  set_target_properties(llama-quantize-impl llama-gguf-split PROPERTIES LINK_LIBRARIES common-core INTERFACE_LINK_LIBRARIES "")
 
   # The renderer's self-tests name the chat parsers, which its --no-common mode never reaches. In a shared library
   # they can stay undefined, so the program is just a shell around one.

@@ -15,3 +15,6 @@ TYPES = {
     "q5_0": 5.6, "q5_1": 6.0, "q5_k_s": 5.6, "q5_k_m": 5.7, "q5_k": 5.7, "q6_k": 6.6, "q8_0": 8.5,
     "f16": 16.0, "bf16": 16.0, "f32": 32.0, "copy": 16.0,
 }  # fmt: skip
+
+# llama-quantize refuses these without an importance matrix.
+NEED_IMATRIX = {"iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s"}

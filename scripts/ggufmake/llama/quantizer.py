@@ -72,6 +72,7 @@ class Quantizer:
                 f"llama-quantize could not make {self.quant}:\n{''.join(reasons).strip()}",
                 "The disk is full. Free some space and run the command again."
                 if full
-                else "Choose another type" + (", or an imatrix that was made from this model." if self.imatrix else "."),
+                else "Choose another type"
+                + (", or an imatrix that was made from this model." if self.imatrix else "."),
             )
         return output

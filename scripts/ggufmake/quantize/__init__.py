@@ -42,7 +42,9 @@ def run(
         source = GgufFile(base, build.ggml_library())
         # One at a time for each model, so that the next job finds this one's encodings.
         with files.locked(paths.WORK / "locks" / f"{origin['sha256']}.lock"):
-            ready = staging.prepare(source, plan, quantizer, sharing.Siblings(base, inputs, build), staged) if fast else {}
+            ready = (
+                staging.prepare(source, plan, quantizer, sharing.Siblings(base, inputs, build), staged) if fast else {}
+            )
             remaining = {name: tensor.weights for name, tensor in source.tensors.items() if name not in ready}
             progress = console.Progress(f"Quantizing {output.name}", sum(remaining.values()))
             quantizer.write(staged if ready else base, file, lambda name: progress.add(remaining.get(name, 0)))

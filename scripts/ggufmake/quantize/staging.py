@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufmake import console, encoders, files, paths
-from ggufmake.gguf_file import GgufFile, Tensor
 from ggufmake.ggml import LASTING_TYPE_COUNT, Ggml
+from ggufmake.gguf_file import GgufFile, Tensor
 from ggufmake.llama.quantizer import Plan, Quantizer
 from ggufmake.quantize import importance
 from ggufmake.quantize.sharing import Siblings
@@ -35,7 +35,9 @@ def _certified(library: Path, ggml: Ggml, kind: str) -> bool:
 
 
 class _Stager:
-    def __init__(self, source: GgufFile, ggml: Ggml, imatrix: dict[str, NDArray[np.float32]], siblings: Siblings) -> None:
+    def __init__(
+        self, source: GgufFile, ggml: Ggml, imatrix: dict[str, NDArray[np.float32]], siblings: Siblings
+    ) -> None:
         self._source, self._ggml, self._imatrix, self._siblings = source, ggml, imatrix, siblings
         self._buffers = local()
 

@@ -57,7 +57,9 @@ def require_space(config: Config, jobs: Iterable[Any]) -> None:
     needs = {"downloads": 0.0, "unquantized files": 0.0, "quantized files": 0.0, "scratch space": 0.0}
     for model, pending in work.items():
         try:
-            missing, weights, parameters = _source_sizes(model, config.models[model], {job.rule.name for job in pending})
+            missing, weights, parameters = _source_sizes(
+                model, config.models[model], {job.rule.name for job in pending}
+            )
         except (UserError, OSError, AttributeError):
             continue  # the model's own job will say what is wrong, while the other models go on
         needs["downloads"] += missing

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ggufmake import files, paths
-from ggufmake.config import Config, known_type
-from ggufmake.errors import UserError, nearest
+from ggufmake.config import Config, Source, known_type
+from ggufmake.errors import UserError
 from ggufmake.llama import pin
 from ggufmake.run.staleness import code
 from ggufmake.source import selection
@@ -56,10 +56,14 @@ class Plan:
         return [] if self.config.models[wildcards.model].is_folder else [paths.REVISION.format(model=wildcards.model)]
 
     def imatrix(self, wildcards: Wildcards) -> list[str]:
-        path = self.config.models[wildcards.model].imatrix
-        if path and not Path(path).is_file():
-            fail(UserError(f"The imatrix {path} of {wildcards.model} does not exist.", "Check its path in the config."))
-        return [path] if path else []
+        """The user's own file, or ours where the config asks for it or the type needs one."""
+        setting = self.config.models[wildcards.model].imatrix
+        if isinstance(setting, str):
+            if not Path(setting).is_file():
+                fail(UserError(f"The imatrix {setting} of {wildcards.model} does not exist.", "Check its path."))
+            return [setting]
+        needed = setting or wildcards.quant.lower() in pin.NEED_IMATRIX
+        return [paths.IMATRIX.format(model=wildcards.model)] if needed else []
 
     def quantizer_parts(self) -> list[str]:
         parts = ["library"] if self.config.llama_cpp.path else ["library", "quantize"]
@@ -72,31 +76,42 @@ class Plan:
             for quant in ([wildcards.quant] if "quant" in dict(wildcards.items()) else self.config.quants)
         ]
 
-    def fingerprint(self, stage: str) -> Callable[[Wildcards], str]:
-        return lambda wildcards: self._fingerprint(stage, wildcards.get("model"))
-
-    def _compute_fingerprint(self, stage: str, model: str) -> str:
+    def fingerprint(self, stage: str, after: str | None = None) -> Callable[[Wildcards], str]:
         """Covers the stage's code and settings, and those of each stage before it.
 
         Snakemake forgets a failed job's params. Without the chain it would then take the old final file for fresh.
         """
+
+        def compute(wildcards: Wildcards) -> str:
+            needs_imatrix = wildcards.get("quant", "").lower() in pin.NEED_IMATRIX
+            return self._fingerprint(stage, wildcards.get("model"), needs_imatrix, after)
+
+        return compute
+
+    def _compute_fingerprint(self, stage: str, model: str, needs_imatrix: bool, after: str | None = None) -> str:
         if stage.startswith("llama."):
             return code(stage)
         entry = self.config.models[model]
         own: list[Any]
         match stage:
             case "download":
-                folder = Path(entry.source)
-                before, own = None, [entry.source, selection.folder_state(folder) if folder.is_dir() else entry.revision]
+                before, own = None, [source_state(entry)]
             case "pad_vocab":
                 before, own = "download", []
             case "convert":
-                before, own = "pad_vocab", [self._conversion_settings(model), self.llama_cpp]
+                merged = source_state(entry.adapter) if entry.adapter and entry.adapter.merge else None
+                before, own = "pad_vocab", [self._conversion_settings(model), self.llama_cpp, merged]
+            case "corpus":
+                before, own = "convert", [file_state(entry.calibration_text), entry.calibration_tokens]
+            case "imatrix":
+                before, own = "corpus", []
+            case "quantize" if isinstance(entry.imatrix, str):
+                before, own = "convert", [self._own_quantizer_state(), file_state(entry.imatrix)]
             case "quantize":
-                before, own = "convert", [_state(entry.imatrix), self._own_quantizer_state()]
+                before, own = "imatrix" if entry.imatrix or needs_imatrix else "convert", [self._own_quantizer_state()]
             case _:
-                before, own = "quantize", []
-        return files.digest(code(stage), own, before and self._fingerprint(before, model))
+                before, own = after or "quantize", []
+        return files.digest(code(stage), own, before and self._fingerprint(before, model, needs_imatrix))
 
     def _own_quantizer_state(self) -> Any:
         if not self.config.llama_cpp.path:
@@ -107,13 +122,15 @@ class Plan:
             program = own_quantizer(self.config.llama_cpp.path)
         except UserError as error:
             fail(error)
-        return [_state(str(path)) for path in (program, *sorted(program.parent.glob("lib*")))]
+        return [file_state(str(path)) for path in (program, *sorted(program.parent.glob("lib*")))]
 
     def unknown_gguf_pattern(self) -> str:
-        return rf"(?!(?:{self.model_pattern})(?:-{self.quant_pattern})?\.(?:gguf|json)$)[^/]+"
+        return rf"(?!(?:{self.model_pattern})(?:-{self.quant_pattern}|-lora)?\.(?:gguf|json)$)[^/]+"
 
     def unknown_report_pattern(self) -> str:
-        return rf"(?!(?:{self.model_pattern})/(?:summary\.txt$|{self.quant_pattern}\.))[^/]+/[^/]+"
+        return (
+            rf"(?!(?:{self.model_pattern})/(?:summary\.txt$|index\.(?:html|json)$|{self.quant_pattern}\.))[^/]+/[^/]+"
+        )
 
     def explain_unknown(self, wildcards: Wildcards) -> NoReturn:
         """Names the nearest model or type for a target that no real rule makes."""
@@ -126,8 +143,7 @@ class Plan:
             model = max(prefixes, key=len) if prefixes else re.sub(f"-{self.quant_pattern}$", "", stem)
             quant = stem[len(model) + 1 :]
         try:
-            if model not in models:
-                raise UserError(f"The config has no model {model}.", nearest(model, models))
+            self.config.entry(model)
             if quant:
                 known_type(quant)
             examples = (pattern.format(model=model, quant="q4_k_m") for pattern in (paths.QUANT, paths.SUMMARY))
@@ -136,8 +152,13 @@ class Plan:
             fail(error)
 
 
-def _state(path: str | None) -> Any:
+def source_state(source: Source) -> Any:
+    folder = Path(source.source)
+    return [source.source, selection.folder_state(folder) if folder.is_dir() else source.revision]
+
+
+def file_state(path: str | None) -> Any:
     with suppress(OSError, TypeError):
         stat = Path(path).stat()  # type: ignore[arg-type]
         return [path, stat.st_size, stat.st_mtime_ns]
-    return None
+    return path

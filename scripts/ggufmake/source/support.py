@@ -21,7 +21,9 @@ def architectures() -> list[str]:
 
 
 def check(source: str, folder: Path, names: Collection[str]) -> None:
-    has_weights = any(name.endswith((".safetensors", ".bin")) and name.startswith(("model", "pytorch")) for name in names)
+    has_weights = any(
+        name.endswith((".safetensors", ".bin")) and name.startswith(("model", "pytorch")) for name in names
+    )
     if "adapter_config.json" in names and not has_weights:
         base = read_object(folder / "adapter_config.json").get("base_model_name_or_path") or "its base model"
         raise UserError(

@@ -1,0 +1,48 @@
+import pytest
+
+import tiny_models
+from ggufmake.llama.build import Build
+from stand_in_hub import StandInHub
+from workfolder import WorkFolder
+
+
+@pytest.fixture(scope="session")
+def build():
+    return Build(threads=2)
+
+
+@pytest.fixture(scope="session")
+def ggml_library(build):
+    return build.ggml_library()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A folder with a small Llama that has a chat template. Shared: copy it before changing it."""
+    return tiny_models.llama(tmp_path_factory.mktemp("sources") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def _converted(tmp_path_factory, tiny):
+    work = WorkFolder(tmp_path_factory.mktemp("converted"))
+    work.configure(models={"tiny": {"source": str(tiny)}}, quants=["q4_k_m"])
+    work.make()
+    return work
+
+
+@pytest.fixture
+def work(tmp_path):
+    """An empty work folder."""
+    return WorkFolder(tmp_path / "work")
+
+
+@pytest.fixture
+def built(_converted, tmp_path):
+    """A work folder of its own in which `tiny` is already converted, quantized to q4_k_m and summed up."""
+    return _converted.copy(tmp_path / "work")
+
+
+@pytest.fixture
+def hub():
+    with StandInHub() as server:
+        yield server
