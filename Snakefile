@@ -1,8 +1,11 @@
 from ggufmake import paths
 from ggufmake.run import hooks
-from ggufmake.run.plan import ALL_THREADS, JOB
+from ggufmake.run.environment import CONDA, job_command
+from ggufmake.run.sizing import ALL_THREADS, Sizing
 
 plan = hooks.begin(workflow)
+sizing = Sizing(workflow)
+JOB = job_command(workflow)
 
 
 wildcard_constraints:

@@ -1,6 +1,5 @@
-"""Race the encoders against ggml on one core: `python bench/encoders.py LIBGGML_BASE [WEIGHTS.npy]`."""
+"""Races the encoders against ggml on one core."""
 
-import argparse
 import time
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tabulate import tabulate
 
 from ggufmake import encoders
 from ggufmake.ggml import Ggml
@@ -50,17 +50,5 @@ def measure(library: Path, weights: np.ndarray) -> list[dict[str, Any]]:
     return results
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", type=Path)
-    parser.add_argument("weights", type=Path, nargs="?", help="a matrix saved by NumPy; random by default")
-    arguments = parser.parse_args()
-    weights = np.load(arguments.weights) if arguments.weights else np.random.default_rng(0).normal(0, 0.02, (512, 2048))
-    print("| type | imatrix | ggml, ns | ours, ns | ratio |\n|---|---|---|---|---|")
-    for result in measure(arguments.library, weights):
-        imatrix = "yes" if result["imatrix"] else "no"
-        print("| {type} | {0} | {ggml_ns:.1f} | {ours_ns:.2f} | {ratio:.1f}x |".format(imatrix, **result))
-
-
-if __name__ == "__main__":
-    main()
+def table(results: list[dict[str, Any]]) -> str:
+    return tabulate(results, "keys", "github", floatfmt=".1f")

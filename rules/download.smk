@@ -7,6 +7,9 @@ rule resolve_revision:
     benchmark:
         "models/logs/{model}/resolve.tsv"
     priority: 50
+    localrule: True
+    conda:
+        CONDA
     threads: 1
     resources:
         mem_mb=500,
@@ -24,18 +27,22 @@ rule download:
         llama_cpp=paths.LLAMA_CPP.format(part="source"),
         revision=plan.revision,
     output:
-        paths.SNAPSHOT,
+        snapshot=paths.SNAPSHOT,
+        weights=touch(paths.WEIGHTS),
     log:
         "models/logs/{model}/download.log",
     benchmark:
         "models/logs/{model}/download.tsv"
     priority: 50
+    localrule: True
+    conda:
+        CONDA
     threads: 1
     resources:
-        mem_mb=1000,
+        **sizing.resources("download"),
     params:
         source=plan.setting("source"),
         fingerprint=plan.fingerprint("download"),
     shell:
         "{JOB} download:run --log {log:q} --source={params.source:q} --revision {input.revision:q}"
-        " --output {output:q}"
+        " --output {output.snapshot:q}"

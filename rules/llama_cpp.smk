@@ -10,6 +10,9 @@ rule fetch_llama_cpp:
         "models/logs/llama.cpp/fetch.log",
     benchmark:
         "models/logs/llama.cpp/fetch.tsv"
+    localrule: True
+    conda:
+        CONDA
     threads: 1
     resources:
         mem_mb=500,
@@ -31,7 +34,10 @@ rule build_llama_cpp:
         "models/logs/llama.cpp/build-{part}.tsv"
     wildcard_constraints:
         part="library|template|quantize|imatrix|bench|split|server",
-    threads: ALL_THREADS
+    localrule: True
+    conda:
+        CONDA
+    threads: sizing.local_threads
     resources:
         mem_mb=4000,
     params:
@@ -52,7 +58,10 @@ rule test_llama_cpp:
         "models/logs/llama.cpp/tests.log",
     benchmark:
         "models/logs/llama.cpp/tests.tsv"
-    threads: ALL_THREADS
+    localrule: True
+    conda:
+        CONDA
+    threads: sizing.local_threads
     resources:
         mem_mb=4000,
     params:

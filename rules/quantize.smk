@@ -16,9 +16,11 @@ rule quantize:
         "models/logs/{model}/quantize-{quant}.log",
     benchmark:
         "models/logs/{model}/quantize-{quant}.tsv"
-    threads: ALL_THREADS
+    conda:
+        CONDA
+    threads: sizing.threads
     resources:
-        mem_mb=2000,
+        **sizing.resources("quantize"),
     params:
         llama_cpp=lambda _: plan.quantizing_llama_cpp,
         fingerprint=plan.fingerprint("quantize"),

@@ -11,9 +11,11 @@ rule smoke:
         "models/logs/{model}/smoke-{quant}.log",
     benchmark:
         "models/logs/{model}/smoke-{quant}.tsv"
-    threads: ALL_THREADS
+    conda:
+        CONDA
+    threads: sizing.threads
     resources:
-        mem_mb=2000,
+        **sizing.resources("run briefly"),
     params:
         prompts=plan.prompts,
         llama_cpp=lambda _: plan.llama_cpp,

@@ -12,9 +12,12 @@ rule stats:
         "models/logs/{model}/stats-{quant}.log",
     benchmark:
         "models/logs/{model}/stats-{quant}.tsv"
-    threads: ALL_THREADS
+    localrule: True
+    conda:
+        CONDA
+    threads: sizing.local_threads
     resources:
-        mem_mb=500,
+        **sizing.resources("bookkeeping"),
     params:
         llama_cpp=lambda _: plan.llama_cpp,
         fingerprint=plan.fingerprint("stats"),

@@ -11,6 +11,8 @@ rule summarize_model:
     benchmark:
         "models/logs/{model}/summary.tsv"
     localrule: True
+    conda:
+        CONDA
     threads: 1
     resources:
         mem_mb=200,

@@ -12,6 +12,8 @@ import yaml
 
 
 class WorkFolder:
+    COMMAND = (sys.executable, "-P", "-m", "ggufmake.cli")
+
     def __init__(self, path):
         self.path = Path(path)
         self.path.mkdir(parents=True, exist_ok=True)
@@ -40,7 +42,7 @@ class WorkFolder:
         models = yaml.safe_load((self / "config.yaml").read_text())["models"]
         self.configure(models=models | {name: models.get(name, {}) | settings})
 
-    def start(self, *arguments, program=(sys.executable, "-P", "-m", "ggufmake.cli"), **options):
+    def start(self, *arguments, program=COMMAND, **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
         return subprocess.Popen([*program, *map(str, arguments)], cwd=self.path, env=self.env, **pipes | options)
 

@@ -18,6 +18,7 @@ Targets:
   models/gguf/MODEL-TYPE.gguf                    a quantized file, such as MODEL-q4_k_m.gguf
   models/reports/MODEL/summary.txt               every configured type of a model, inspected and tried
   models/reports/MODEL/index.html                their size, speed and quality, on one page
+  models/publish/MODEL/SHA256SUMS                a folder of files ready to ship, with a model card
   test_llama_cpp                                 llama.cpp's own quantization tests
 
 Common options are -n (dry run), -j CORES and --configfile FILE. `snakemake --help` lists them all.
@@ -26,7 +27,7 @@ Common options are -n (dry run), -j CORES and --configfile FILE. `snakemake --he
 import importlib
 import sys
 
-from ggufmake import paths
+from ggufmake import __version__, paths
 from ggufmake.errors import UserError
 
 
@@ -36,9 +37,7 @@ def main() -> None:
         if first in ("-h", "--help"):
             print(__doc__)
         elif first == "--version":
-            from ggufmake.manifest import versions
-
-            print(versions()["ggufmake"])
+            print(__version__)
         elif first.isalpha() and f"{first}.py" in [path.name for path in (paths.PACKAGE / "commands").iterdir()]:
             importlib.import_module(f"ggufmake.commands.{first}").main(rest)
         else:

@@ -25,6 +25,7 @@ from ggufmake.llama import pin
 SHIPPED = paths.WORKFLOW / "config.yaml"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 HUB_ADDRESS = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/([\w.-]+/[\w.-]+)/?")
+SWITCH = re.compile(r"-DGGML_\w+=\w+")
 MODEL_NAME = re.compile(r"(?![-. ])[^/\\{}\x00-\x1f]{1,100}(?<! )")
 
 OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
@@ -166,9 +167,9 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
-            if str(key.value) in seen:
+            if str(key.value).lower() in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
+            seen.add(str(key.value).lower())
         return super().construct_mapping(node, deep)
 
 

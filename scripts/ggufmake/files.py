@@ -34,11 +34,15 @@ def flush(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     """The file appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content)
         flush(partial)
         partial.replace(path)
     finally:
@@ -57,6 +61,16 @@ def sha256(path: Path) -> str:
 def digest(*values: object) -> str:
     """A short, stable name for some JSON values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def disk_used(root: Path, seen: set[tuple[int, int]], sole_links: bool = False) -> int:
+    """The bytes of the files not yet in `seen`. With `sole_links`, only those that deleting them would free."""
+    total = 0
+    for stat in (path.lstat() for path in (root, *root.rglob("*")) if path.is_file()):
+        if (stat.st_dev, stat.st_ino) not in seen and not (sole_links and stat.st_nlink > 1):
+            seen.add((stat.st_dev, stat.st_ino))
+            total += stat.st_size
+    return total
 
 
 def lock(path: Path, waiting: str = "", shared: bool = False) -> int:

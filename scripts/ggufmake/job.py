@@ -59,7 +59,7 @@ def work(name: str, arguments: list[str]) -> int:
         return EXPLAINED
     except BaseException as error:
         traceback.print_exc()
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             console.say(f"\n{ERROR_PREFIX}The disk is full ({error}).\nFree some space and run the command again.\n")
             return EXPLAINED
         return 1

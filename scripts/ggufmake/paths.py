@@ -20,6 +20,8 @@ REVISION = "models/hf/{model}.revision.json"
 SNAPSHOT = "models/hf/{model}.snapshot.json"
 ADAPTER_REVISION = "models/hf/{model}.adapter-revision.json"
 ADAPTER_SNAPSHOT = "models/hf/{model}.adapter-snapshot.json"
+# Stands for the downloaded weights, so that `ggufmake clean` can free them without making anything stale.
+WEIGHTS = "models/hf/{model}.weights"
 VOCAB = "models/vocab/{model}/vocab.json"
 TOKENIZER = "models/vocab/{model}/tokenizer.json"
 BASE = "models/gguf/{model}.gguf"
@@ -38,6 +40,9 @@ SUMMARY = "models/reports/{model}/summary.txt"
 EVALUATION = "models/reports/{model}/{quant}.evaluation.json"
 REPORT = "models/reports/{model}/index.html"
 REPORT_DATA = "models/reports/{model}/index.json"
+REPORT_TEXT = "models/reports/{model}/index.txt"
+PUBLISH = "models/publish/{model}"
+PUBLISH_CHECKSUMS = "models/publish/{model}/SHA256SUMS"
 
 
 def checked(final: str) -> str:

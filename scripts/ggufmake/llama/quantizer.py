@@ -1,6 +1,7 @@
 """llama-quantize's command line and output."""
 
 import re
+import signal
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -67,7 +68,7 @@ class Quantizer:
         print(output, end="")
         if process.returncode:
             reasons = [line for line in lines if re.search("failed|invalid|Missing", line)] or lines[-5:]
-            full = "iostream error" in output
+            full = "iostream error" in output or process.returncode == -signal.SIGXFSZ
             raise UserError(
                 f"llama-quantize could not make {self.quant}:\n{''.join(reasons).strip()}",
                 "The disk is full. Free some space and run the command again."

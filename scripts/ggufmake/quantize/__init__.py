@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ggufmake import console, files, manifest, paths
+from ggufmake import console, files, manifest
 from ggufmake.errors import UserError
 from ggufmake.gguf_file import GgufFile
 from ggufmake.llama.build import Build
@@ -40,30 +40,26 @@ def run(
     with tempfile.TemporaryDirectory() as scratch:
         file, staged = Path(scratch, output.name), Path(scratch, "staged.gguf")
         source = GgufFile(base, build.ggml_library())
-        # One at a time for each model, so that the next job finds this one's encodings.
-        with files.locked(paths.WORK / "locks" / f"{origin['sha256']}.lock"):
-            ready = (
-                staging.prepare(source, plan, quantizer, sharing.Siblings(base, inputs, build), staged) if fast else {}
-            )
-            remaining = {name: tensor.weights for name, tensor in source.tensors.items() if name not in ready}
-            progress = console.Progress(f"Quantizing {output.name}", sum(remaining.values()))
-            quantizer.write(staged if ready else base, file, lambda name: progress.add(remaining.get(name, 0)))
-            with manifest.sealing(file) as sha256:
-                staged.unlink(missing_ok=True)
-                result = GgufFile(file, build.ggml_library())
-                _check(result, source, plan, build)
-                tensors = sharing.describe(result)
-            routes = {route: list(ready.values()).count(route) for route in (staging.ENCODED, staging.REUSED)}
-            content = {
-                **{key: origin[key] for key in ("model", "source", "llama_cpp", "packages", "settings")},
-                "type": quantizer.quant,
-                "inputs": inputs,
-                "checks": origin["checks"] | {"quantized": {"result": "passed", "tensors": len(tensors)}},
-                "work": routes | {"left_to_llama_quantize": len(remaining)},
-                "fallbacks": plan.fallbacks,
-                "tensors": tensors,
-            }
-            manifest.hand_over(file, sha256.result(), output, content)
+        ready = staging.prepare(source, plan, quantizer, sharing.Siblings(base, inputs, build), staged) if fast else {}
+        remaining = {name: tensor.weights for name, tensor in source.tensors.items() if name not in ready}
+        progress = console.Progress(f"Quantizing {output.name}", sum(remaining.values()))
+        quantizer.write(staged if ready else base, file, lambda name: progress.add(remaining.get(name, 0)))
+        with manifest.sealing(file) as sha256:
+            staged.unlink(missing_ok=True)
+            result = GgufFile(file, build.ggml_library())
+            _check(result, source, plan, build)
+            tensors = sharing.describe(result)
+        routes = {route: list(ready.values()).count(route) for route in (staging.ENCODED, staging.REUSED)}
+        content = {
+            **{key: origin[key] for key in ("model", "source", "llama_cpp", "packages", "settings")},
+            "type": quantizer.quant,
+            "inputs": inputs,
+            "checks": origin["checks"] | {"quantized": {"result": "passed", "tensors": len(tensors)}},
+            "work": routes | {"left_to_llama_quantize": len(remaining)},
+            "fallbacks": plan.fallbacks,
+            "tensors": tensors,
+        }
+        manifest.hand_over(file, sha256.result(), output, content)
 
 
 def _check(result: GgufFile, source: GgufFile, plan: Plan, build: Build) -> None:

@@ -23,10 +23,14 @@ ENCODED, REUSED = "encoded", "reused"
 SAMPLED_ROWS = 2
 
 
+def _verdicts() -> Path:
+    return paths.cache() / "certified"
+
+
 def _certified(library: Path, ggml: Ggml, kind: str) -> bool:
     """Whether this build of ggml and our encoder agree on hard rows. Each pair is compared once."""
     code = [path.read_text() for path in sorted(Path(encoders.__file__).parent.glob("*.py"))]
-    verdict = paths.cache() / "certified" / f"{files.digest(files.sha256(library), code, os.uname().machine)}-{kind}"
+    verdict = _verdicts() / f"{files.digest(files.sha256(library), code, os.uname().machine)}-{kind}"
     if not verdict.exists():
         files.write_json(verdict, encoders.agrees_with(ggml, kind))
     if not (agrees := files.read_json(verdict)):

@@ -10,11 +10,8 @@ from ggufmake import console, files, paths
 from ggufmake.config import Config, ModelEntry
 from ggufmake.errors import UserError
 from ggufmake.llama import pin
+from ggufmake.run.sizing import size_of
 from ggufmake.source import selection
-
-
-def _size(path: str | Path) -> int:
-    return Path(path).stat().st_size if Path(path).is_file() else 0
 
 
 def _source_sizes(model: str, entry: ModelEntry, rules: set[str]) -> tuple[int, int, float]:
@@ -22,7 +19,7 @@ def _source_sizes(model: str, entry: ModelEntry, rules: set[str]) -> tuple[int, 
     parameters = None
     if entry.is_folder:
         folder = Path(entry.source)
-        weights = sum(_size(folder / name) for name in selection.weight_files(selection.list_folder(folder), folder))
+        weights = sum(size_of(folder / name) for name in selection.weight_files(selection.list_folder(folder), folder))
         missing = 0
     else:
         record = Path(paths.REVISION.format(model=model))
@@ -65,10 +62,19 @@ def require_space(config: Config, jobs: Iterable[Any]) -> None:
         needs["downloads"] += missing
         for job in pending:
             if job.rule.name == "convert":
-                kind, size, old, copies = "unquantized files", float(weights), _size(paths.BASE.format(model=model)), 0
+                kind, size, old, copies = (
+                    "unquantized files",
+                    float(weights),
+                    size_of(paths.BASE.format(model=model)),
+                    0,
+                )
             elif job.rule.name == "quantize":
                 size = parameters * pin.TYPES[job.wildcards.quant.lower()] / 8
-                kind, old, copies = "quantized files", _size(paths.QUANT.format(**job.wildcards)), config.fast_encoders
+                kind, old, copies = (
+                    "quantized files",
+                    size_of(paths.QUANT.format(**job.wildcards)),
+                    config.fast_encoders,
+                )
             else:
                 continue
             # A file that is being replaced stays until its successor has passed the checks.

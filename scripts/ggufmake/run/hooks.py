@@ -11,11 +11,14 @@ from ggufmake.errors import UserError
 from ggufmake.run import disk
 from ggufmake.run.plan import Plan, fail
 
-NAMING_RULES = ("name_unquantized", "name_quantized")
+NAMING_RULES = ("name_unquantized", "name_quantized", "name_adapter")
+# Snakemake's command line hands back nothing, so a command that ran it finds the workflow here.
+workflows: list[Any] = []
 
 
 def begin(workflow: Any) -> Plan:
     """Reads the config and, before Snakemake looks at any file, takes the work folder for this run."""
+    workflows.append(workflow)
     try:
         plan = Plan(config.load(map(Path, workflow.overwrite_configfiles or ()), workflow.config_settings.config))
     except UserError as error:
@@ -49,6 +52,8 @@ def report(plan: Plan, workflow: Any) -> None:
         if target.rule.name in ("all", "summarize_model", "summarize_file"):
             for path in target.output or target.input:
                 console.say(f"\n{files.read_text(Path(path))}")
+        elif (table := paths.REPORT_TEXT.format(model=target.wildcards.get("model"))) in target.output:
+            console.say(f"\n{files.read_text(Path(table))}")
         elif target.rule.name in NAMING_RULES:
             record, quant = files.read_json(Path(target.output.manifest)), target.wildcards.get("quant")
             pattern = paths.SUMMARY if quant is None or quant in plan.config.quants else paths.QUANT_SUMMARY

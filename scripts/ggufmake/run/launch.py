@@ -1,21 +1,33 @@
 """Starts Snakemake on this workflow."""
 
 import argparse
+import io
 import json
 import subprocess
 import sys
 from collections.abc import Iterable
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from ggufmake import config, files, paths
+
+SNAKEFILE = paths.WORKFLOW / "Snakefile"
 
 
 def config_files(arguments: list[str]) -> list[Path]:
     """The configs that some Snakemake arguments name."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--configfile", "--configfiles", type=Path, nargs="+", default=[])
-    return parser.parse_known_args(arguments)[0].configfile
+    return parser.parse_known_args(_with_config_ended(arguments))[0].configfile
+
+
+def _with_config_ended(arguments: list[str]) -> list[str]:
+    """Snakemake takes every word after --configfile for one more config, even a target."""
+    for place, word in enumerate(arguments[:-2]):
+        if word == "--configfile" and arguments[place + 2].startswith((f"{paths.ROOT}/", "test_llama_cpp")):
+            return [*arguments[: place + 2], "--snakefile", str(SNAKEFILE), *arguments[place + 2 :]]
+    return arguments
 
 
 def become_snakemake(arguments: list[str]) -> None:
@@ -24,7 +36,7 @@ def become_snakemake(arguments: list[str]) -> None:
 
     for path in config_files(arguments):  # Snakemake reads them first, and its errors name no line
         config.read(path)
-    main(["--snakefile", str(paths.WORKFLOW / "Snakefile"), *arguments])
+    main(["--snakefile", str(SNAKEFILE), *_with_config_ended(arguments)])
 
 
 def make(targets: Iterable[str | Path], options: list[str]) -> None:
@@ -32,6 +44,19 @@ def make(targets: Iterable[str | Path], options: list[str]) -> None:
     command = [sys.executable, "-P", "-m", "ggufmake.cli", *options, "--", *map(str, targets)]
     if status := subprocess.run(command).returncode:
         sys.exit(status)
+
+
+def dry_run(targets: Iterable[Path], options: list[str]) -> Any:
+    """Snakemake's graph of the jobs behind some targets, which knows which must run and why."""
+    from ggufmake.run import hooks
+
+    with redirect_stdout(io.StringIO()) as log, redirect_stderr(log):
+        try:
+            become_snakemake([*options, "--dry-run", "--quiet", "all", "--", *map(str, targets)])
+        except SystemExit as end:
+            if end.code:
+                sys.exit(end.code if isinstance(end.code, str) else log.getvalue())
+    return hooks.workflows[-1].dag
 
 
 def as_options(settings: dict[str, Any]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,13 +13,8 @@ from ggufmake import files, paths
 from ggufmake.config import Config, Source, known_type
 from ggufmake.errors import UserError
 from ggufmake.llama import pin
-from ggufmake.run.staleness import code
+from ggufmake.run import staleness
 from ggufmake.source import selection
-
-# -P keeps the work folder, which may be a model's own, off Python's import path.
-JOB = f"PYTHONHASHSEED=0 {shlex.quote(sys.executable)} -P -m ggufmake.job"
-# Snakemake lowers this to -j, and the job lowers it to the cores that it finds.
-ALL_THREADS = 256
 
 Wildcards = Any
 
@@ -38,7 +32,7 @@ class Plan:
         self.default_models = [name for name, entry in config.models.items() if entry.by_default]
         self.llama_cpp = json.dumps(config.llama_cpp.model_dump(exclude={"path"}))
         self.quantizing_llama_cpp = json.dumps(config.llama_cpp.model_dump())
-        self._fingerprint = cache(self._compute_fingerprint)
+        self._influences = cache(self._find_influences)
 
     def setting(self, key: str) -> Callable[[Wildcards], str]:
         return lambda wildcards: str(getattr(self.config.models[wildcards.model], key))
@@ -84,34 +78,43 @@ class Plan:
 
         def compute(wildcards: Wildcards) -> str:
             needs_imatrix = wildcards.get("quant", "").lower() in pin.NEED_IMATRIX
-            return self._fingerprint(stage, wildcards.get("model"), needs_imatrix, after)
+            return staleness.fingerprint(self._influences(stage, wildcards.get("model"), needs_imatrix, after))
 
         return compute
 
-    def _compute_fingerprint(self, stage: str, model: str, needs_imatrix: bool, after: str | None = None) -> str:
+    def _find_influences(self, stage: str, model: str, needs_imatrix: bool, after: str | None = None) -> dict[str, str]:
+        """A digest of each thing that decides the stage's result, under the name that `ggufmake status` gives it."""
+        influences = {f"the {stage} code": staleness.code(stage)}
         if stage.startswith("llama."):
-            return code(stage)
+            return influences
         entry = self.config.models[model]
-        own: list[Any]
+        own: dict[str, Any] = {}
         match stage:
             case "download":
-                before, own = None, [source_state(entry)]
+                before, own = None, {"the source": source_state(entry)}
             case "pad_vocab":
-                before, own = "download", []
+                before = "download"
             case "convert":
-                merged = source_state(entry.adapter) if entry.adapter and entry.adapter.merge else None
-                before, own = "pad_vocab", [self._conversion_settings(model), self.llama_cpp, merged]
+                before = "pad_vocab"
+                own = {
+                    "the model's settings": self._conversion_settings(model),
+                    "the llama.cpp options": self.llama_cpp,
+                }
+                own["the adapter"] = source_state(entry.adapter) if entry.adapter and entry.adapter.merge else None
             case "corpus":
-                before, own = "convert", [file_state(entry.calibration_text), entry.calibration_tokens]
+                before = "convert"
+                own = {"the calibration text": [file_state(entry.calibration_text), entry.calibration_tokens]}
             case "imatrix":
-                before, own = "corpus", []
-            case "quantize" if isinstance(entry.imatrix, str):
-                before, own = "convert", [self._own_quantizer_state(), file_state(entry.imatrix)]
+                before = "corpus"
             case "quantize":
-                before, own = "imatrix" if entry.imatrix or needs_imatrix else "convert", [self._own_quantizer_state()]
+                is_ours = (entry.imatrix or needs_imatrix) and not isinstance(entry.imatrix, str)
+                before = "imatrix" if is_ours else "convert"
+                imatrix = file_state(entry.imatrix) if isinstance(entry.imatrix, str) else bool(is_ours)
+                own = {"your llama.cpp": self._own_quantizer_state(), "the imatrix": imatrix}
             case _:
-                before, own = after or "quantize", []
-        return files.digest(code(stage), own, before and self._fingerprint(before, model, needs_imatrix))
+                before = after or "quantize"
+        influences |= {name: files.digest(value) for name, value in own.items()}
+        return (self._influences(before, model, needs_imatrix) if before else {}) | influences
 
     def _own_quantizer_state(self) -> Any:
         if not self.config.llama_cpp.path:
@@ -128,9 +131,8 @@ class Plan:
         return rf"(?!(?:{self.model_pattern})(?:-{self.quant_pattern}|-lora)?\.(?:gguf|json)$)[^/]+"
 
     def unknown_report_pattern(self) -> str:
-        return (
-            rf"(?!(?:{self.model_pattern})/(?:summary\.txt$|index\.(?:html|json)$|{self.quant_pattern}\.))[^/]+/[^/]+"
-        )
+        reports = rf"summary\.txt$|index\.(?:html|json|txt)$|{self.quant_pattern}\."
+        return rf"(?!(?:{self.model_pattern})/(?:{reports}))[^/]+/[^/]+"
 
     def explain_unknown(self, wildcards: Wildcards) -> NoReturn:
         """Names the nearest model or type for a target that no real rule makes."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +11,16 @@ from ggufmake import paths
 # These decide no result, so an edit to them makes nothing stale.
 PLUMBING = {"console", "errors", "files", "paths"}
 IMPORT = re.compile(r"^ *from (ggufmake[\w.]*|\.[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+
+
+def fingerprint(influences: dict[str, str]) -> str:
+    return "".join(f"[{name}: {digest[:10]}]" for name, digest in influences.items())
+
+
+def changed(old: Iterable[str], new: Iterable[str]) -> list[str]:
+    """The influences that differ between two sets of a job's params."""
+    before, now = (dict(re.findall(r"\[([\w .'\\]+): ([0-9a-f]{10})\]", "".join(params))) for params in (old, new))
+    return [name for name, digest in now.items() if before.get(name, digest) != digest]
 
 
 def _file(module: Path) -> Path | None:

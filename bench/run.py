@@ -1,0 +1,172 @@
+"""Times ggufmake beside stock llama.cpp: `python bench/run.py [SECTION...] [--models small large]`."""
+
+import argparse
+import json
+import os
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from tabulate import tabulate
+
+import encoders
+from ggufmake import files, paths
+from ggufmake.ggml import Ggml
+from ggufmake.gguf_file import GgufFile
+from ggufmake.llama import fetch
+from ggufmake.llama.build import Build
+from stock import THREADS, Stock
+from stopwatch import Cost, measure, time_until_logged
+
+MODELS = {"small": "HuggingFaceTB/SmolLM2-135M-Instruct", "large": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+LADDER = ["q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0"]
+OTHER_TYPES = ["q4_0", "q8_0", "iq4_xs", "iq3_s", "f16"]
+SNAKEMAKE = ["snakemake", "--snakefile", paths.WORKFLOW / "Snakefile"]
+
+Row = tuple[str, Cost | None, Cost]
+
+
+class Bench:
+    """One model in a work folder of its own. Each section yields rows: the work, stock's cost, and ours."""
+
+    def __init__(self, root: Path, size: str) -> None:
+        self.size, self.folder, self.stock = size, root / size, Stock(root / "stock")
+        self.base, self.scratch = self.folder / paths.BASE.format(model=size), self.folder / "stock.gguf"
+        self._stock_results: dict[str, tuple[Cost, str]] = {}
+        self.configure()
+
+    def configure(self, **settings: object) -> None:
+        entry = {"source": MODELS[self.size], "calibration_tokens": 1024}
+        defaults = {"models": {self.size: entry}, "quants": ["q4_k_m"], "evaluation": {"effort": 0.1}}
+        files.write_json(self.folder / "config.yaml", defaults | settings)
+
+    def ggufmake(self, *arguments: str | Path) -> Cost:
+        return measure(["ggufmake", *arguments], self.folder)
+
+    def target(self, pattern: str, quant: str = "q4_k_m") -> str:
+        return pattern.format(model=self.size, quant=quant)
+
+    def quantized(self, quants: list[str], program: list[str | Path] | None = None) -> Cost:
+        """From the unquantized file alone, with the page cache as warm as stock finds it."""
+        self.ggufmake(self.target(paths.BASE), paths.LLAMA_CPP.format(part="quantize"))
+        for file in self.base.parent.glob(f"{self.size}-*"):
+            file.unlink()
+        targets = [self.target(paths.QUANT, quant) for quant in quants]
+        return measure([*(program or ["ggufmake"]), *targets], self.folder)
+
+    def beside_stock(self, quants: list[str], program: list[str | Path] | None = None) -> tuple[Cost, Cost]:
+        ours, theirs = self.quantized(quants, program), Cost()
+        for quant in quants:
+            if quant not in self._stock_results:
+                cost = self.stock.quantize(self.base, self.scratch, quant)
+                self._stock_results[quant] = cost, files.sha256(self.scratch)
+                self.scratch.unlink()
+            cost, expected = self._stock_results[quant]
+            if files.sha256(self.folder / self.target(paths.QUANT, quant)) != expected:
+                sys.exit(f"{quant} differs from stock's bytes")
+            theirs = Cost(theirs.seconds + cost.seconds, max(theirs.memory, cost.memory))
+        return theirs, ours
+
+    def convert(self) -> Iterator[Row]:
+        self.ggufmake(self.target(paths.BASE))
+        log = self.folder / f"models/logs/{self.size}/convert.log"
+        log.unlink()
+        with ThreadPoolExecutor() as pool:
+            written = pool.submit(time_until_logged, log, "The weights are written.")
+            ours = self.ggufmake(self.target(paths.BASE), "--forcerun", "convert")
+        snapshot = self.folder / files.read_json(self.folder / self.target(paths.SNAPSHOT))["folder"]
+        theirs = self.stock.convert(snapshot, self.scratch)
+        self.scratch.unlink()
+        yield "convert: the job up to the logit check", theirs, Cost(written.result(), ours.memory)
+        yield "convert: the whole command", theirs, ours
+
+    def quantize(self) -> Iterator[Row]:
+        self.quantized(["q4_k_m", "q5_k_m"])  # compiles and certifies the encoders, once for each machine
+        yield "q5_k_m", *self.beside_stock(["q5_k_m"])
+        yield "q4_k_m", *self.beside_stock(["q4_k_m"])
+        yield "q4_k_m through `snakemake`", *self.beside_stock(["q4_k_m"], SNAKEMAKE)
+
+    def ladder(self) -> Iterator[Row]:
+        yield "ten types", *self.beside_stock(LADDER)
+
+    def types(self) -> Iterator[Row]:
+        """The types that gain least, beside the same command with the encoders off."""
+        for quant in OTHER_TYPES if self.size == "small" else OTHER_TYPES[:2]:
+            theirs, ours = self.beside_stock([quant])
+            yield quant, theirs, ours
+            self.configure(fast_encoders=False)
+            yield f"{quant} with `fast_encoders: false`", theirs, self.quantized([quant])
+            self.configure()
+
+    def inspect(self) -> Iterator[Row]:
+        yield "make q4_k_m", None, self.quantized(["q4_k_m"])
+        yield "its stats", None, self.ggufmake(self.target(paths.STATS))
+        yield "its smoke test", None, self.ggufmake(self.target(paths.SMOKE))
+        self.ggufmake()
+        yield "a run with nothing to do", None, self.ggufmake()
+        yield "the same through `snakemake`", None, measure(SNAKEMAKE, self.folder)
+
+
+def cold_build(root: Path) -> Iterator[Row]:
+    """Every part that a first quantized file needs, the template renderer of the checks included."""
+    with tempfile.TemporaryDirectory(dir=root) as scratch:
+        Path(scratch, "cache").mkdir()
+        Path(scratch, "cache", fetch.package().name).symlink_to(fetch.package())
+        parts = [paths.LLAMA_CPP.format(part=part) for part in ("library", "template", "quantize")]
+        ours = measure(["ggufmake", *parts], Path(scratch), GGUFMAKE_CACHE=f"{scratch}/cache")
+    yield "cold llama.cpp build", Stock(root / "stock").build_from_cold(), ours
+
+
+def dry_run(root: Path) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory(dir=root) as scratch:
+        models = {f"model-{number}": f"owner/model-{number}" for number in range(50)}
+        Path(scratch, "config.yaml").write_text(json.dumps({"models": models, "quants": LADDER}))
+        yield "dry run of 50 models by 10 types", None, measure(["ggufmake", "--dry-run"], Path(scratch))
+
+
+def race_encoders(bench: Bench) -> None:
+    bench.ggufmake(bench.target(paths.BASE))
+    library = bench.stock.program("llama-quantize").with_name(Build().ggml_library().name)
+    rows = GgufFile(bench.base, library).data("blk.7.ffn_down.weight")
+    weights = np.resize(Ggml(library).dequantize("bf16", rows), (512, 2048))
+    print(encoders.table(encoders.measure(library, weights)), flush=True)
+
+
+def main() -> None:
+    per_model = ["convert", "quantize", "ladder", "types", "inspect"]
+    once = {"build": cold_build, "dry-run": dry_run}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"by default all: {', '.join([*once, 'encoders', *per_model])}")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="it needs 25 GB")
+    options = parser.parse_args()
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    root, table = options.folder.absolute(), []
+    root.mkdir(exist_ok=True)
+    benches = [Bench(root, size) for size in options.models]
+
+    def record(model: str, rows: Iterator[Row]) -> None:
+        for work, theirs, ours in rows:
+            ratio = f"{theirs.seconds / ours.seconds:.1f}x" if theirs else ""
+            table.append([model, work, str(theirs or ""), str(ours), ratio])
+            print(*table[-1], sep=" | ", file=sys.stderr, flush=True)
+
+    for section in options.sections or [*once, "encoders", *per_model]:
+        if section in once:
+            record("", once[section](root))
+        elif section == "encoders":
+            race_encoders(benches[-1])
+        elif section in per_model:
+            for bench in benches:
+                record(bench.size, getattr(bench, section)())
+        else:
+            parser.error(f"there is no section {section}")
+    print(f"\nOn {THREADS} cores:\n\n{tabulate(table, ['model', 'work', 'stock', 'ggufmake', 'ratio'], 'github')}")
+
+
+if __name__ == "__main__":
+    main()

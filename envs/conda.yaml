@@ -1,0 +1,32 @@
+# The jobs' environment under `--sdm conda`. It brings its own compilers, so a node needs nothing else.
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - c-compiler
+  - cxx-compiler
+  - cmake>=3.25
+  - ninja>=1.11
+  - pytorch-cpu>=2.13
+  - pip
+  - pip:
+      - diskcache>=5.6
+      - httpx2
+      - huggingface_hub>=2.9,<3
+      - jinja2>=3.1.6
+      - llvmlite>=0.50,<0.51
+      - matplotlib>=3.9
+      - numpy>=2
+      - platformdirs>=4
+      - protobuf>=5
+      - psutil>=6
+      - pyarrow>=17
+      - pydantic>=2.10,<3
+      - pyyaml>=6
+      - safetensors>=0.8
+      - sentencepiece>=0.2
+      - tabulate>=0.9
+      - tokenizers>=0.23
+      - tqdm>=4
+      - transformers>=5.27,<5.28
+      - xxhash>=3

@@ -1,0 +1,100 @@
+"""Make the file that a manifest describes again, here, with the same bytes. Any other option goes to Snakemake."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ggufmake import config, console, files, manifest, paths
+from ggufmake.errors import UserError
+from ggufmake.run import launch
+
+Record = dict[str, Any]
+SAME_VERSIONS = "Install the versions that the manifest names, and use the same inputs."
+
+
+def _source(recorded: Record, given: Path | None, origin: Path, option: str) -> dict[str, str]:
+    if given:
+        return {"source": str(given.absolute())}
+    if recorded["commit"]:
+        return {"source": recorded["source"], "revision": recorded["commit"]}
+    # A relative path was relative to the work folder, in whose models/gguf the manifest lay.
+    for folder in (origin.absolute().parent / ".." / ".." / recorded["source"], Path(recorded["source"])):
+        if folder.is_dir():
+            return {"source": str(folder.resolve())}
+    raise UserError(
+        f"The file was made from a folder, {recorded['source']}, which is not here.", f"Name it with {option}."
+    )
+
+
+def _imatrix(recorded: Record, given: Path | None, origin: Path) -> str:
+    """A copy under its recorded name, because the name enters the bytes."""
+    name = Path(recorded["file"]).name
+    places = [given] if given else [origin.parent / name, origin.parent / ".." / "imatrix" / name]
+    found = next((place for place in places if place.is_file()), None)
+    if not found:
+        raise UserError(f"The file was made with the imatrix {name}, which is not here.", "Name it with --imatrix.")
+    if (digest := files.sha256(found)) != recorded["sha256"]:
+        raise UserError(
+            f"The imatrix {found} differs: its SHA-256 is {digest}, and the manifest says {recorded['sha256']}.",
+            "Name the original with --imatrix. One that is made again varies with the CPU.",
+        )
+    copy = paths.WORK / "inputs" / digest[:16] / name
+    if not copy.exists():
+        files.write_bytes(copy, found.read_bytes())
+    return str(copy)
+
+
+def _differences(label: str, recorded: Any, actual: Any) -> Iterator[str]:
+    if isinstance(recorded, dict) and isinstance(actual, dict):
+        for key in sorted(recorded.keys() | actual.keys()):
+            yield from _differences(f"{label} {key}".strip(), recorded.get(key), actual.get(key))
+    elif recorded != actual:
+        yield f"  {label}: {recorded or 'absent'} in the manifest, {actual or 'absent'} here"
+
+
+def _refuse_overwriting(record: Record, target: Path, origin: Path) -> None:
+    base = Path(paths.BASE.format(model=record["model"]))
+    expected = {target: record["sha256"], base: record.get("inputs", {}).get("unquantized", record)["sha256"]}
+    for file, digest in expected.items():
+        there = paths.manifest_of(file)
+        if there.exists() and (there.samefile(origin) or manifest.load(there)["sha256"] != digest):
+            raise UserError(f"This folder already has its own {file}.", "Run the command in an empty folder.")
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("ggufmake rebuild", description=__doc__, allow_abbrev=False)
+    parser.add_argument("manifest", type=Path)
+    parser.add_argument("--source", type=Path, help="the model's folder, if it has moved")
+    parser.add_argument("--adapter", type=Path, help="the adapter's folder, if it has moved")
+    parser.add_argument("--imatrix", type=Path, help="the imatrix, if it is not with the manifest")
+    options, rest = parser.parse_known_args(arguments)
+    origin = paths.manifest_of(options.manifest) if options.manifest.suffix == ".gguf" else options.manifest
+    record = manifest.load(origin)
+    model, inputs = record["model"], record.get("inputs", {})
+    entry = record["settings"] | _source(record["source"], options.source, origin, "--source")
+    snapshots = {"source": paths.SNAPSHOT.format(model=model)}
+    if adapter := record.get("adapter"):
+        entry["adapter"] = _source(adapter, options.adapter, origin, "--adapter") | {"merge": adapter["merge"]}
+        snapshots["adapter"] = paths.ADAPTER_SNAPSHOT.format(model=model)
+    if inputs.get("imatrix"):
+        entry["imatrix"] = _imatrix(inputs["imatrix"], options.imatrix, origin)
+    # A manifest may be anyone's, and a cmake option can name a program to run. These cannot.
+    switches = [option for option in record["llama_cpp"]["cmake_options"] if config.SWITCH.fullmatch(option)]
+    rest += launch.as_options({"models": {model: entry}, "llama_cpp": {"cmake_options": switches}})
+    config.load(launch.config_files(rest))
+    target = Path(paths.BASE).with_name(Path(record["file"]).name)
+    _refuse_overwriting(record, target, origin)
+
+    launch.make(snapshots.values(), rest)
+    for kind, snapshot in snapshots.items():
+        if changed := list(_differences("", record[kind]["files"], files.read_json(Path(snapshot))["sha256"])):
+            raise UserError("\n".join([f"These files of the {kind} differ:", *changed]), "Restore the original files.")
+    launch.make([target], rest)
+    result = manifest.read(target)
+    if result["sha256"] != record["sha256"]:
+        deciding = ("llama_cpp", "packages", "settings", "inputs")
+        changed = [line for key in deciding for line in _differences(key, record.get(key), result.get(key))]
+        causes = changed or ["  No recorded input differs. Has the manifest been edited?"]
+        raise UserError("\n".join([f"{target} does not have the bytes in {origin}.", *causes]), SAME_VERSIONS)
+    console.say(f"{target} has the same bytes as the original: SHA-256 {record['sha256']}")

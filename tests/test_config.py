@@ -1,0 +1,85 @@
+import pytest
+
+from ggufmake import config
+from ggufmake.errors import UserError
+
+CLEAN = "models:\n  mine:\n    source: lab/mine\n    prompts:\n      - こんにちは\nquants: [q4_k_m, q8_0]\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def loaded(content):
+        path = tmp_path / "my 設定.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return config.load([path])
+
+    return loaded
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "  \n\n"),
+        CLEAN.replace("q4_k_m", "Q4_K_M").replace("source", "Source").replace("models", "Models"),
+        CLEAN.replace("[q4_k_m, q8_0]", "q4_k_m, q8_0"),
+        CLEAN.replace("lab/mine", "https://huggingface.co/lab/mine"),
+        CLEAN + "llama_cpp:\n",
+    ],
+)
+def test_a_config_as_people_type_it_means_the_same(load, typed):
+    assert load(typed) == load(CLEAN)
+
+
+def test_a_users_models_replace_the_shipped_ones(load):
+    assert list(load("models: {mine: lab/mine}").models) == ["mine"]
+
+
+@pytest.mark.parametrize("revision", ["1e50123", "0123456", "1.10", "no"])
+def test_a_revision_stays_as_typed(load, revision):
+    assert load(f"models: {{mine: {{source: a/b, revision: {revision}}}}}").models["mine"].revision == revision
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        (CLEAN.replace("quants", "qaunts"), "Did you mean quants?"),
+        (CLEAN.replace("prompts", "promts"), "Did you mean prompts?"),
+        (CLEAN.replace("q4_k_m", "q4km"), "Did you mean q4_k_m?"),
+        (CLEAN + "quants: [q2_k]\n", "line 7: quants is set twice"),
+        (CLEAN + "Quants: [q2_k]\n", "line 7: Quants is set twice"),
+        (CLEAN.replace("    source", "\tsource"), "line 3"),
+        (CLEAN.encode("shift_jis"), "not UTF-8"),
+        ("models: {lab/mine: lab/mine}", "cannot name a file"),
+        ("models: {a: x/y, a-q4_0: x/z}", "collide"),
+        ("", "holds no settings"),
+    ],
+)
+def test_a_mistake_is_named(load, typed, message):
+    with pytest.raises(UserError) as error:
+        load(typed)
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("models/gguf/calm2-7b-caht-q5_k_m.gguf", "Did you mean calm2-7b-chat?"),
+        ("models/gguf/calm2-7b-chat-q5km.gguf", "Did you mean q5_k_m?"),
+        ("models/reports/calm2/summary.txt", "Did you mean calm2-7b-chat?"),
+    ],
+)
+def test_a_misspelt_target_gets_the_nearest_name(work, target, message):
+    assert message in work.refuse(target)
+
+
+def test_init_writes_a_config_that_loads_and_never_overwrites(work):
+    work.make("init")
+    assert config.load([work / "config.yaml"]) == config.load([config.SHIPPED])
+    assert "already exists" in work.refuse("init")
+
+
+def test_a_target_may_follow_the_config_file(work):
+    (work / "my.yaml").write_text(CLEAN)
+    assert "quantize" in work.stale("--configfile", "my.yaml", "models/gguf/mine-q6_k.gguf")
