@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,6 +52,14 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
+
+
+def link(original: Path, target: Path) -> None:
+    """A second name for a file or, where the disk has no hard links, a copy."""
+    try:
+        os.link(original.resolve(), target)
+    except OSError:
+        shutil.copyfile(original, target)
 
 
 def sha256(path: Path) -> str:

@@ -17,9 +17,9 @@ def describe_checks(record: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _describe(gguf: Path, stats: dict[str, Any], smoke: dict[str, Any]) -> str:
+def describe(gguf: Path, record: dict[str, Any], stats: dict[str, Any], smoke: dict[str, Any]) -> str:
     lines = [f"{gguf}: {console.size(stats['size'])}, {stats['bits_per_weight']:.2f} bits per weight"]
-    lines += describe_checks(files.read_json(paths.manifest_of(gguf)))
+    lines += describe_checks(record)
     if fallbacks := sum(bool(tensor["fallback"]) for tensor in stats["tensors"]):
         lines.append(f"  note: {fallbacks} tensors fell back to another type because of their width")
     for reply in smoke.get("replies", []):
@@ -36,5 +36,6 @@ def _describe(gguf: Path, stats: dict[str, Any], smoke: dict[str, Any]) -> str:
 
 def run(gguf: list[Path], stats: list[Path], smoke: list[Path], output: Path) -> None:
     """Write the summary of some quantized files."""
-    reports = zip(gguf, map(files.read_json, stats), map(files.read_json, smoke), strict=True)
-    files.write_text(output, console.inert("\n".join(_describe(*report) for report in reports)))
+    records = (files.read_json(paths.manifest_of(file)) for file in gguf)
+    reports = zip(gguf, records, map(files.read_json, stats), map(files.read_json, smoke), strict=True)
+    files.write_text(output, console.inert("\n".join(describe(*report) for report in reports)))

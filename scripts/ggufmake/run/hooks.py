@@ -54,6 +54,8 @@ def report(plan: Plan, workflow: Any) -> None:
                 console.say(f"\n{files.read_text(Path(path))}")
         elif (table := paths.REPORT_TEXT.format(model=target.wildcards.get("model"))) in target.output:
             console.say(f"\n{files.read_text(Path(table))}")
+        elif target.rule.name == "name_published":
+            console.say(f"\nBuilt {Path(target.output[0]).parent}\n")
         elif target.rule.name in NAMING_RULES:
             record, quant = files.read_json(Path(target.output.manifest)), target.wildcards.get("quant")
             pattern = paths.SUMMARY if quant is None or quant in plan.config.quants else paths.QUANT_SUMMARY

@@ -59,6 +59,11 @@ def dry_run(targets: Iterable[Path], options: list[str]) -> Any:
     return hooks.workflows[-1].dag
 
 
+def options(configs: list[Path], cores: int | None) -> list[str]:
+    """Snakemake's spelling of the options that a command passes on."""
+    return [*(["--configfile", *map(str, configs)] if configs else []), *(["-j", str(cores)] if cores else [])]
+
+
 def as_options(settings: dict[str, Any]) -> list[str]:
     """Options that run the workflow with this config. It goes in a file that stays: cluster jobs read it again."""
     path = paths.WORK / "configs" / f"{files.digest(settings)}.json"
