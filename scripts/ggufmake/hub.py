@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx2
 from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_url, snapshot_download, try_to_load_from_cache
-from huggingface_hub.file_download import http_get
+from huggingface_hub.file_download import hf_hub_download, http_get
 from huggingface_hub.utils import build_hf_headers
 from tqdm import tqdm
 
@@ -79,6 +79,20 @@ def resolve(source: str, revision: str) -> Commit:
             if isinstance(entry, RepoFile)
         }
     return Commit(source, str(info.sha), info.safetensors.total if info.safetensors else None, listing)
+
+
+def dataset_file(dataset: str, revision: str | None, name: str) -> Path:
+    """One file of a dataset. It goes into the user's own Hub cache, where every model and work folder finds it."""
+    with _explaining(f"datasets/{dataset}"):
+        try:
+            return Path(hf_hub_download(dataset, name, repo_type="dataset", revision=revision))
+        except errors.RemoteEntryNotFoundError:
+            raise UserError(f"The dataset {dataset} has no file {name}.", "Copy the path from its Files tab.") from None
+        except errors.RepositoryNotFoundError as error:
+            if isinstance(error, errors.GatedRepoError):
+                raise
+            remedy = f"Check the spelling. For a private dataset, {LOG_IN}."
+            raise UserError(f"The Hub has no dataset {dataset}, or refuses it.", remedy) from None
 
 
 def cached(commit: Commit, name: str) -> Path | None:
