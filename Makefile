@@ -27,6 +27,7 @@ test: setup
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 test-cluster: setup
+	$(BIN)/pip install --quiet --constraint envs/requirements.txt --editable '.[slurm]'
 	tests/cluster/with_slurm.sh $(BIN)/pytest tests/cluster -o addopts=
 
 lint: setup

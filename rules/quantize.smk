@@ -18,15 +18,17 @@ rule quantize:
         "models/logs/{model}/quantize-{quant}.tsv"
     conda:
         CONDA
-    threads: sizing.threads
+    threads: sizing.quantize_threads
     resources:
         **sizing.resources("quantize"),
+        encoder_threads=sizing.encoder_threads,
     params:
         llama_cpp=lambda _: plan.quantizing_llama_cpp,
         fingerprint=plan.fingerprint("quantize"),
     shell:
         "{JOB} quantize:run --log {log:q} --base {input.base:q} --quant {wildcards.quant} --imatrix {input.imatrix:q}"
-        " --fast {FAST} --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output.gguf:q}"
+        " --fast {FAST} --in_turn {sizing.in_turn} --llama_cpp {params.llama_cpp:q}"
+        " --threads {resources.encoder_threads} --output {output.gguf:q}"
 
 
 rule name_quantized:

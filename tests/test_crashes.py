@@ -126,7 +126,7 @@ def test_a_run_that_fits_is_let_through_and_one_that_does_not_is_not(tiny, monke
     settings, weights = config.Config(models={"tiny": str(tiny)}), (tiny / "model.safetensors").stat().st_size
     jobs = [SimpleNamespace(rule=SimpleNamespace(name="convert"), wildcards=SimpleNamespace(model="tiny"))]
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=weights + 1))
-    disk.require_space(settings, jobs)
+    disk.require_space(settings, jobs, 1)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=weights - 1))
     with pytest.raises(UserError, match="unquantized files"):
-        disk.require_space(settings, jobs)
+        disk.require_space(settings, jobs, 1)

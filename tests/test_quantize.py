@@ -23,7 +23,7 @@ def ours(built, monkeypatch):
 
     def make(quant, imatrix=None, fast=True):
         output = built / f"models/gguf/tiny-{quant}.gguf"
-        quantize.run(built / BASE, quant, [imatrix] if imatrix else [], fast, {}, 2, output)
+        quantize.run(built / BASE, quant, [imatrix] if imatrix else [], fast, True, {}, 2, output)
         record = files.read_json(output.with_suffix(".json"))
         assert record["sha256"] == files.sha256(output)
         return record
@@ -72,6 +72,15 @@ def test_every_file_has_stocks_bytes_and_no_encoding_is_computed_twice(built, ou
         assert record["work"]["encoded"] == len(fast - known), quant
         known |= needed
     assert len(known) > 100
+
+
+def test_jobs_that_overlap_still_compute_each_encoding_once(built, stock):
+    quants = ["q3_k_m", "q4_k_s", "q5_k_s", "q5_k_m", "q6_k"]
+    built.make("-j4", *(f"models/gguf/tiny-{quant}.gguf" for quant in quants))
+    records = {quant: built.json(f"models/gguf/tiny-{quant}.json") for quant in ["q4_k_m", *quants]}
+    distinct = {item for record in records.values() for item in record["tensors"].items() if "_K" in item[1]}
+    assert sum(record["work"]["encoded"] for record in records.values()) == len(distinct)
+    assert all(record["sha256"] == stock(quant) for quant, record in records.items())
 
 
 def test_the_encoders_can_be_turned_off(ours, stock):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -74,8 +74,10 @@ class Tensor:
 class GgufFile:
     def __init__(self, path: Path, library: Path) -> None:
         self.path, self._parser, self._ggml = path, _parser(library), Ggml(library)
-        with self._parsed() as context:
+        with self._parsed() as context, path.open("rb") as file:
             self.tensors = self._tensors(context, self._parser.gguf_get_data_offset(context))
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._bytes = np.frombuffer(self._map, np.uint8)
         if any(tensor.offset + tensor.size > len(self._bytes) for tensor in self.tensors.values()):
             raise UserError(f"{path} is cut short.", "Delete it and run the command again.")
 
@@ -101,10 +103,10 @@ class GgufFile:
             tensors[name] = Tensor(name, kind, tuple(shape), offset, parser.gguf_get_tensor_size(context, index))
         return tensors
 
-    @cached_property
-    def _bytes(self) -> NDArray[np.uint8]:
-        with self.path.open("rb") as file:
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    def release(self, name: str | None = None) -> None:
+        """Unmaps the pages of one tensor or of all, which schedulers would count as our memory. They stay readable."""
+        start, size = (self.tensors[name].offset, self.tensors[name].size) if name else (0, len(self._bytes))
+        self._map.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, size)
 
     def data(self, name: str) -> NDArray[np.uint8]:
         """A tensor's bytes, one row of weights to a row, mapped from the file."""

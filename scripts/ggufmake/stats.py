@@ -34,6 +34,8 @@ def measure(original: GgufFile, quantized: GgufFile, ggml: Ggml, threads: int) -
                 source_type, before[rows], ggml.dequantize(tensor.type, after[rows], out)
             )
             squared, largest, energy = squared + error, max(largest, peak), energy + power
+        original.release(name)
+        quantized.release(name)
         return {
             "name": name,
             "type": tensor.type,

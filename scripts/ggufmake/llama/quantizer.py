@@ -20,7 +20,6 @@ FALLBACK = re.compile(r"warning: (\S+) +- ncols +(\d+) not divisible by +(\d+) \
 class Plan:
     types: dict[str, str]
     fallbacks: dict[str, str]
-    needs_imatrix: bool
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Quantizer:
             name: f"{wanted} needs a width that divides by {block}, and this one is {width}"
             for name, width, block, wanted in FALLBACK.findall(output)
         }
-        return Plan(types, fallbacks, "will require an imatrix" in output)
+        return Plan(types, fallbacks)
 
     def write(self, source: Path, target: Path, on_tensor: Callable[[str], None]) -> None:
         # Its default buffers grow with the largest tensor, to 8 GB. Their size does not change the bytes.

@@ -1,10 +1,12 @@
 """Stage: makes one quantized file. llama-quantize plans and writes it; we hand it tensors that are already encoded."""
 
 import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ggufmake import console, files, manifest
+from ggufmake import console, files, manifest, paths
 from ggufmake.errors import UserError
 from ggufmake.gguf_file import GgufFile
 from ggufmake.llama.build import Build
@@ -18,40 +20,50 @@ def run(
     quant: str,
     imatrix: list[Path],
     fast: bool,
+    in_turn: bool,
     llama_cpp: dict[str, Any],
     threads: int,
     output: Path,
 ) -> None:
-    """Quantize to a stock type, with stock llama-quantize's bytes."""
+    """Quantize to a stock type, with stock llama-quantize's bytes.
+
+    Jobs that run `in_turn` share their threads: one encodes, while the others write and check on one thread each.
+    """
     build = Build(**llama_cpp, threads=threads)
     quantizer = Quantizer(build, quant.lower(), imatrix[0] if imatrix else None)
     plan, origin = quantizer.plan(base), manifest.read(base)
-    if plan.needs_imatrix:
-        raise UserError(
-            f"{quant} needs an importance matrix.",
-            "Make one with llama-imatrix and name it as `imatrix` in the model's entry, or choose a larger type.",
-        )
     # Two files with the same `inputs` hold the same bytes wherever they give a tensor the same type.
     inputs = {
         "unquantized": {"file": base.name, "sha256": origin["sha256"]},
         "imatrix": {"file": imatrix[0].name, "sha256": files.sha256(imatrix[0])} if imatrix else None,
         "quantizer": quantizer.identity(),
     }
-    with tempfile.TemporaryDirectory() as scratch:
-        file, staged = Path(scratch, output.name), Path(scratch, "staged.gguf")
-        source = GgufFile(base, build.ggml_library())
+    source = GgufFile(base, build.ggml_library())
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as turn:
+        file, staged = Path(scratch, output.name), Path(scratch, sharing.STAGED)
+        if in_turn:
+            turn.enter_context(files.locked(paths.WORK / "locks" / "encoding.lock"))
         ready = staging.prepare(source, plan, quantizer, sharing.Siblings(base, inputs, build), staged) if fast else {}
-        remaining = {name: tensor.weights for name, tensor in source.tensors.items() if name not in ready}
+        remaining = {
+            name: tensor.weights
+            for name, tensor in source.tensors.items()
+            if name not in ready and plan.types[name] != tensor.type
+        }
+        if ready and not remaining:
+            sharing.offer(GgufFile(staged, build.ggml_library()), inputs)
+            turn.close()
         progress = console.Progress(f"Quantizing {output.name}", sum(remaining.values()))
         quantizer.write(staged if ready else base, file, lambda name: progress.add(remaining.get(name, 0)))
         with manifest.sealing(file) as sha256:
-            staged.unlink(missing_ok=True)
             result = GgufFile(file, build.ggml_library())
-            _check(result, source, plan, build)
-            tensors = sharing.describe(result)
+            tensors = sharing.offer(result, inputs)
+            turn.close()
+            staged.unlink(missing_ok=True)
+            _check(result, source, plan, replace(build, threads=1))
         routes = {route: list(ready.values()).count(route) for route in (staging.ENCODED, staging.REUSED)}
+        inherited = ("model", "source", "adapter", "llama_cpp", "packages", "settings")
         content = {
-            **{key: origin[key] for key in ("model", "source", "llama_cpp", "packages", "settings")},
+            **{key: origin[key] for key in inherited if key in origin},
             "type": quantizer.quant,
             "inputs": inputs,
             "checks": origin["checks"] | {"quantized": {"result": "passed", "tensors": len(tensors)}},

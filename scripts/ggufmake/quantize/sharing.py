@@ -1,5 +1,6 @@
 """Finds encodings in a model's other quantized files, so that sharing them costs no scratch space at all."""
 
+import glob
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,35 +14,42 @@ from ggufmake.errors import UserError
 from ggufmake.gguf_file import GgufFile
 from ggufmake.llama.build import Build
 
+STAGED = "staged.gguf"
+IN_SCRATCH = f"{paths.SCRATCH}/*/*"
+
 
 def _entry(file: GgufFile, name: str) -> str:
     return f"{file.tensors[name].type} {xxhash.xxh3_64_hexdigest(file.data(name).data)}"
 
 
-def describe(file: GgufFile) -> dict[str, str]:
-    """Each tensor's type and checksum, for the manifest."""
-    return {name: _entry(file, name) for name in file.tensors}
+def offer(file: GgufFile, inputs: dict[str, Any]) -> dict[str, str]:
+    """Lets other jobs reuse a file that is still in scratch space. Returns each tensor's type and checksum."""
+    tensors = {name: _entry(file, name) for name in file.tensors}
+    file.release()
+    files.write_json(paths.manifest_of(file.path), {"inputs": inputs, "tensors": tensors})
+    return tensors
 
 
 class Siblings:
     def __init__(self, base: Path, inputs: dict[str, Any], build: Build) -> None:
         self._files: list[tuple[GgufFile, dict[str, str]]] = []
-        for folder in (Path(paths.checked(base.name)).parent, base.parent):
-            for path in sorted(folder.glob("*.gguf")):
-                # One that is damaged, or is just now being renamed, merely has nothing to offer.
-                with suppress(OSError, UserError, KeyError, TypeError):
-                    if path.name.startswith(f"{base.stem}-"):
-                        content = self._manifest(path, base.parent)
-                        if content["inputs"] == inputs:
-                            self._files.append((GgufFile(path, build.ggml_library()), content["tensors"]))
+        # In the order that a file moves, so that none slips past. Once open, it may move or go.
+        siblings = f"{glob.escape(base.stem)}-*.gguf"
+        for pattern in (f"{IN_SCRATCH}/{STAGED}", f"{IN_SCRATCH}/{siblings}", paths.checked(siblings)):
+            for path in glob.glob(pattern):
+                self._consider(Path(path), inputs, build)
+        for file in base.parent.glob(siblings):
+            self._consider(file, inputs, build)
 
-    @staticmethod
-    def _manifest(path: Path, final: Path) -> Any:
-        """A file takes its final name a moment before its manifest does, so the waiting one comes first."""
-        try:
-            return files.read_json(Path(paths.checked(paths.manifest_of(path).name)))
-        except FileNotFoundError:
-            return files.read_json(paths.manifest_of(final / path.name))
+    def _consider(self, path: Path, inputs: dict[str, Any], build: Build) -> None:
+        """A file moves a moment before its manifest does. One that is damaged merely has nothing to offer."""
+        name = paths.manifest_of(path).name
+        offered = [] if path.name == STAGED else glob.glob(f"{IN_SCRATCH}/{glob.escape(name)}")
+        for record in (*offered, paths.checked(name), paths.manifest_of(path)):
+            with suppress(OSError, UserError, KeyError, TypeError):
+                if (content := files.read_json(Path(record)))["inputs"] == inputs:
+                    self._files.append((GgufFile(path, build.ggml_library()), content["tensors"]))
+                    return
 
     def offers(self, name: str, kind: str) -> bool:
         return any(entries.get(name, "").startswith(f"{kind} ") for _, entries in self._files)

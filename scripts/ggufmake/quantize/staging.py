@@ -6,6 +6,7 @@ llama-quantize passes such a tensor through untouched, and encodes the rest itse
 import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
 from threading import local
 
@@ -53,7 +54,7 @@ class _Stager:
         """False wherever llama-quantize might refuse the imatrix, so that it still gets the chance to."""
         entry = self._imatrix.get(tensor.name)
         if entry is None:
-            return not (self._imatrix and kind == "q2_K")
+            return not (self._imatrix and kind == "q2_K") or tensor.name in ("token_embd.weight", "output.weight")
         return entry.size == tensor.weights // tensor.shape[1]
 
     def _encode(self, file: int, target: Tensor, rows: slice, is_sampled: bool) -> bool:
@@ -97,10 +98,12 @@ class _Stager:
                     is_sampled = number % max(1, len(slabs) // SAMPLED_ROWS) == 0
                     weights = (rows.stop - rows.start) * target.shape[0]
                     tasks.append((name, weights, pool.submit(self._encode, file, target, rows, is_sampled)))
-            for name, weights, task in tasks:
-                if not task.result():
-                    failed.add(name)
-                progress.add(weights)
+            for name, pieces in groupby(tasks, key=lambda task: task[0]):
+                for _, weights, task in pieces:
+                    if not task.result():
+                        failed.add(name)
+                    progress.add(weights)
+                self._source.release(name)
         return failed
 
 

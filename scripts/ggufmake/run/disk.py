@@ -46,12 +46,13 @@ def _linkable(commit: dict[str, Any], name: str) -> bool:
     return cached is not None and cached.stat().st_dev == paths.WORK.stat().st_dev
 
 
-def require_space(config: Config, jobs: Iterable[Any]) -> None:
+def require_space(config: Config, jobs: Iterable[Any], overlapping: int) -> None:
     work: dict[str, list[Any]] = {}
     for job in jobs:
         if job.rule.name in ("resolve_revision", "download", "convert", "quantize"):
             work.setdefault(job.wildcards.model, []).append(job)
-    needs = {"downloads": 0.0, "unquantized files": 0.0, "quantized files": 0.0, "scratch space": 0.0}
+    needs = {"downloads": 0.0, "unquantized files": 0.0, "quantized files": 0.0}
+    scratch: list[float] = []
     for model, pending in work.items():
         try:
             missing, weights, parameters = _source_sizes(
@@ -79,7 +80,8 @@ def require_space(config: Config, jobs: Iterable[Any]) -> None:
                 continue
             # A file that is being replaced stays until its successor has passed the checks.
             needs[kind] += max(0, size - old)
-            needs["scratch space"] = max(needs["scratch space"], min(size, old) + copies * size)
+            scratch.append(min(size, old) + copies * size)
+    needs["scratch space"] = sum(sorted(scratch)[-overlapping:])
     free, total = shutil.disk_usage(paths.ROOT).free, sum(needs.values())
     if total > free:
         parts = ", ".join(f"{console.size(size)} of {kind}" for kind, size in needs.items() if size)

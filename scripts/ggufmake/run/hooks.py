@@ -10,6 +10,7 @@ from ggufmake import config, console, files, job, paths, summary
 from ggufmake.errors import UserError
 from ggufmake.run import disk
 from ggufmake.run.plan import Plan, fail
+from ggufmake.run.sizing import OVERLAPPING_JOBS
 
 NAMING_RULES = ("name_unquantized", "name_quantized", "name_adapter")
 # Snakemake's command line hands back nothing, so a command that ran it finds the workflow here.
@@ -41,7 +42,7 @@ def take_folder() -> None:
 
 def check_disk(plan: Plan, workflow: Any) -> None:
     try:
-        disk.require_space(plan.config, workflow.dag.needrun_jobs())
+        disk.require_space(plan.config, workflow.dag.needrun_jobs(), min(OVERLAPPING_JOBS, workflow.cores))
     except UserError as error:
         fail(error)
 

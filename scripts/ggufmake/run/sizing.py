@@ -1,5 +1,6 @@
 """What a job asks a scheduler for, from the size of its model."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from ggufmake import files, paths
 # Snakemake lowers this to -j, and the job lowers it to the cores that it finds.
 ALL_THREADS = 256
 GB_PER_THREAD = 1
+OVERLAPPING_JOBS = 4
 # A node with a CPU that the cache has not met compiles llama.cpp first.
 COMPILER_MB, SPARE_MINUTES = 1500, 20
 
@@ -64,6 +66,17 @@ class Sizing:
     def threads(self, wildcards: Any) -> int:
         """Alone on a machine, a job takes all of it. On a cluster, a modest request starts sooner."""
         return 2 + int(gigabytes(wildcards.model) / GB_PER_THREAD) if self._on_cluster else ALL_THREADS
+
+    @property
+    def in_turn(self) -> str:
+        return json.dumps(not self._on_cluster)
+
+    def quantize_threads(self, wildcards: Any) -> int:
+        """Writing and hashing use one core, so on one machine a few jobs overlap, and take turns to encode."""
+        return self.threads(wildcards) if self._on_cluster else math.ceil(self._workflow.cores / OVERLAPPING_JOBS)
+
+    def encoder_threads(self, _: Any, threads: int) -> int:
+        return threads if self._on_cluster else int(self._workflow.cores)
 
     def resources(self, kind: str) -> dict[str, Callable[..., int]]:
         """Each further attempt doubles the memory and the time."""
