@@ -6,8 +6,7 @@ from pathlib import Path
 from ggufmake import files
 from ggufmake.errors import UserError
 from ggufmake.source import tokenizer as source_tokenizer
-from ggufmake.source import weights
-from ggufmake.source.snapshot import Snapshot
+from ggufmake.source import finetuned, weights
 
 
 def filler(row: int) -> str:
@@ -15,11 +14,11 @@ def filler(row: int) -> str:
     return f"[PAD {row}]"
 
 
-def run(snapshot: Path, vocab: Path, tokenizer: Path) -> None:
+def run(snapshot: Path, adapter: list[Path], vocab: Path, tokenizer: Path) -> None:
     """Write the padded vocab.json, and the reference tokenizer that its ids come from."""
-    source = Snapshot.load(snapshot)
-    reference = source_tokenizer.load(source)
-    rows = weights.embedding_rows(source)
+    source, merged = finetuned.load(snapshot, adapter)
+    rows = weights.embedding_rows(source, merged)
+    reference = source_tokenizer.load(source, rows)
     added = reference.get_added_tokens_decoder()
     by_id: dict[int, str] = {}
     for text, number in reference.get_vocab(with_added_tokens=False).items():

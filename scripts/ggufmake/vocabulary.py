@@ -14,6 +14,13 @@ from ggufmake import files
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 
+def steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """A normalizer or pre-tokenizer of tokenizer.json as a flat list."""
+    if stage and stage["type"] == "Sequence":
+        return [step for inner in stage.get("normalizers") or stage.get("pretokenizers") or [] for step in steps(inner)]
+    return [stage] if stage else []
+
+
 class Vocabulary:
     def __init__(self, vocab: Path, tokenizer: Path) -> None:
         self.ids: dict[str, int] = files.read_json(vocab)
@@ -31,24 +38,35 @@ class Vocabulary:
         self.is_sentencepiece = model["type"] == "BPE" and not self.is_byte_level and "▁" in self.ids
 
     @cached_property
+    def known(self) -> dict[str, int]:
+        """The tokens without the fillers."""
+        return self.tokenizer.get_vocab()
+
+    @cached_property
     def types(self) -> list[int]:
-        known, model = self.tokenizer.get_vocab(), self.definition["model"]
+        model = self.definition["model"]
+        unknown = self.tokens[model["unk_id"]] if model.get("unk_id") is not None else model.get("unk_token")
+        pieces = self.is_sentencepiece or model["type"] == "Unigram"
 
         def type_of(number: int, token: str) -> int:
-            if token not in known:
+            if token not in self.known:
                 return UNUSED
-            if self.is_sentencepiece and token == model["unk_token"]:
+            if pieces and token == unknown:
                 return UNKNOWN
-            if self.is_sentencepiece and re.fullmatch("<0x[0-9A-F]{2}>", token):
+            if pieces and re.fullmatch("<0x[0-9A-F]{2}>", token):
                 return BYTE
-            if number in self.added:
-                return CONTROL if self.added[number]["special"] else USER_DEFINED
-            return NORMAL
+            if number in self.added and self.added[number]["special"]:
+                return CONTROL
+            # llama.cpp prints a user-defined token as it is spelt, and Gemma spells its runs of spaces with ▁.
+            return USER_DEFINED if number in self.added and not (pieces and set(token) == {"▁"}) else NORMAL
 
         return [type_of(number, token) for number, token in enumerate(self.tokens)]
 
     def scores(self) -> list[float]:
         """llama.cpp's SentencePiece joins the pair whose result scores highest, so an earlier merge scores higher."""
+        if self.definition["model"]["type"] == "Unigram":
+            given = dict(self.definition["model"]["vocab"])
+            return [float(given.get(token, 0)) for token in self.tokens]
         merges = self.definition["model"]["merges"]
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
         return [-float(ranks.get(token, len(merges))) for token in self.tokens]

@@ -16,7 +16,7 @@ from ggufmake.llama.build import Build
 from ggufmake.llama.converter import Conversion
 from ggufmake.llama.runtime import Model
 from ggufmake.source.snapshot import Snapshot
-from ggufmake.source.tokenizer import ROLES, named_tokens
+from ggufmake.source.tokenizer import named_tokens
 from ggufmake.vocabulary import Vocabulary
 
 KEY = "tokenizer.chat_template"
@@ -46,24 +46,35 @@ def templates(snapshot: Snapshot, configured: str | None) -> dict[str, str]:
     return {name: text for name, text in sorted(found.items()) if text}
 
 
-def settle(conversion: Conversion, snapshot: Snapshot, vocabulary: Vocabulary, found: dict[str, str]) -> None:
+def _slots(conversion: Conversion, vocabulary: Vocabulary) -> dict[str, str]:
+    ids = {role: conversion.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos")}
+    return {role: vocabulary.tokens[number] for role, number in ids.items() if number is not None}
+
+
+def variables(conversion: Conversion, snapshot: Snapshot, vocabulary: Vocabulary) -> dict[str, str]:
+    """The special tokens that a template can name. Where the files name none, a tokenizer class has its default."""
+    slots = _slots(conversion, vocabulary)
+    if not conversion.get("tokenizer.ggml.add_bos_token"):
+        slots.pop("bos", None)
+    return {f"{role}_token": text for role, text in (slots | named_tokens(snapshot)).items()}
+
+
+def settle(conversion: Conversion, vocabulary: Vocabulary, found: dict[str, str], named: dict[str, str]) -> None:
     """Run once the special tokens are settled: a template may name them."""
-    named = named_tokens(snapshot)
-    slots = {role: conversion.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos")}
-    given = {role: vocabulary.tokens[number] for role, number in slots.items() if number is not None}
+    given = {f"{role}_token": text for role, text in _slots(conversion, vocabulary).items()}
     for name, text in found.items():
-        used = [role for role in ROLES if re.search(rf"\b{role}_token\b", text)]
+        used = {key: named.get(key, "") for key in sorted(named | given) if re.search(rf"\b{key}\b", text)}
         for token, number in vocabulary.rowless.items():
-            if token in text or token in [named.get(role) for role in used]:
+            if token in text or token in used.values():
                 raise UserError(
                     f"The chat template uses {vocabulary.describe(number)}, which has no embedding row.", REPLACE
                 )
         # llama.cpp gives a template only its own BOS and EOS, so the template must carry any other value.
-        values = {role: named.get(role, "") for role in used if named.get(role, "") != given.get(role, "")}
         preamble = "".join(
-            f"{{% set {role}_token = {json.dumps(v, ensure_ascii=False)} %}}" for role, v in values.items()
+            f"{{% set {key} = {json.dumps(value, ensure_ascii=False)} %}}\n"
+            for key, value in used.items()
+            if value != given.get(key, "")
         )
-        preamble += "{{ '' }}" if preamble and not text.lstrip(" \t").startswith("{%") else ""
         conversion.set(KEY if name == "default" else f"{KEY}.{_key_name(name)}", preamble + text)
     if found:
         others = sorted({*(conversion.get(KEY + "s") or []), *(_key_name(n) for n in found if n != "default")})
@@ -74,14 +85,13 @@ def _key_name(name: str) -> str:
     return re.sub("[^A-Za-z0-9]", "_", name)
 
 
-def check(build: Build, model: Model, snapshot: Snapshot, template: str | None) -> dict[str, Any]:
+def check(build: Build, model: Model, template: str | None, named: dict[str, str]) -> dict[str, Any]:
     if not template:
         return {"result": "none"}
-    tokens = {f"{role}_token": text for role, text in named_tokens(snapshot).items()}
     compared, refusal, limits = 0, "", []
     for messages, prompt in CONVERSATIONS:
         try:
-            rendered = render_jinja_template([messages], chat_template=template, add_generation_prompt=prompt, **tokens)
+            rendered = render_jinja_template([messages], chat_template=template, add_generation_prompt=prompt, **named)
         except Exception as error:  # many templates rightly reject a system message
             refusal = f"{type(error).__name__}: {error}"
             continue

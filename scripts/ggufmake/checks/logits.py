@@ -27,8 +27,12 @@ def difference(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> fl
     return float(np.quantile(shares, 0.75))
 
 
+def prompt(model: Model, vocabulary: Vocabulary) -> list[int]:
+    return vocabulary.encode(LOGITS_TEXT, add_special=True)[: min(TOKENS, model.context_length or TOKENS)]
+
+
 def check(model: Model, reference: Reference, vocabulary: Vocabulary) -> dict[str, Any]:
-    tokens = vocabulary.encode(LOGITS_TEXT, add_special=True)[: min(TOKENS, model.context_length or TOKENS)]
+    tokens = prompt(model, vocabulary)
     actual, compared = model.outputs(tokens), "hidden states" if model.embeds else "logits"
     if not finite(actual):
         raise UserError(f"llama.cpp's {compared} are not finite.", "The weights overflow. Use another checkpoint.")
@@ -41,4 +45,15 @@ def check(model: Model, reference: Reference, vocabulary: Vocabulary) -> dict[st
             "config.json asks for something that the converter or llama.cpp does not apply to this architecture: "
             f"look at its activation (hidden_act), rope and bias settings.{ignored}",
         )
-    return {"compared": compared, "tokens": len(tokens), "difference": round(measured, 5), "tolerance": TOLERANCE}
+    found = {"compared": compared, "tokens": len(tokens), "difference": round(measured, 5), "tolerance": TOLERANCE}
+    return found | {"limits": _limits(model, reference)}
+
+
+def _limits(model: Model, reference: Reference) -> list[str]:
+    """What differs only further into a text than the check can afford to go."""
+    window, architecture = reference.sliding_window(), model.metadata("general.architecture")
+    # llama.cpp reads Phi-3's window, and then turns it off.
+    applied = model.metadata(f"{architecture}.attention.sliding_window") and architecture != "phi3"
+    if window and window < model.context_length and not applied:
+        return [f"llama.cpp applies no sliding window to this architecture, so it differs after {window} tokens"]
+    return []

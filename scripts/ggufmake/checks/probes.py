@@ -2,7 +2,7 @@
 
 import random
 
-from ggufmake.vocabulary import Vocabulary
+from ggufmake.vocabulary import NORMAL, Vocabulary
 
 PROBES = [
     "Hello world", " Hello world", "Hello  world ", "a", " ", "\n",
@@ -33,7 +33,7 @@ LOGITS_TEXT = (
 
 
 def with_added_tokens(vocabulary: Vocabulary) -> list[str]:
-    added = [token["content"] for token in vocabulary.added.values()]
+    added = [token["content"] for number, token in vocabulary.added.items() if vocabulary.types[number] != NORMAL]
     sample = list(dict.fromkeys(added[:24] + added[-8:]))
     together = ["".join(added[start : start + 64]) for start in range(0, min(len(added), 2048), 64)]
     return [*together, *(f"{token}Hi{token} there {token}\n1" for token in sample)]
@@ -42,7 +42,7 @@ def with_added_tokens(vocabulary: Vocabulary) -> list[str]:
 def from_vocabulary(vocabulary: Vocabulary, count: int = 400) -> list[str]:
     """Random runs of this model's own tokens. They find the merges that a wrong split would cut or allow."""
     chooser = random.Random(0)
-    ordinary = sorted(set(vocabulary.tokenizer.get_vocab().values()) - set(vocabulary.added))
+    ordinary = sorted(set(vocabulary.known.values()) - set(vocabulary.added))
     glue = ["", "", "", " ", "  ", "\n", " \n", "1", "23", ".", "'s", "A"]
     texts = []
     for _ in range(count):

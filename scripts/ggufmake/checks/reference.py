@@ -15,15 +15,16 @@ import psutil
 import torch
 import transformers
 from numpy.typing import NDArray
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ggufmake.checks.outcome import NotRun
 from ggufmake.errors import UserError
-from ggufmake.source.weights import EMBEDDING, HEAD
+from ggufmake.source import support
+from ggufmake.source.weights import EMBEDDING, HEAD, main_type
 
 # The weights settle these when config.json disagrees: no other value could run them.
 SETTLED_BY_SHAPES = ("intermediate_size", "num_key_value_heads", "moe_intermediate_size")
 UNUSED_BY_LLAMA_CPP = re.compile(r"pooler\.|^cls\.|vision|visual|audio|projector")
+LAYER = re.compile(r"\b(?:layers?|h)\.(\d+)\.")
 DISAGREE = "Use the config.json that belongs to these weights, or fetch the model again."
 
 
@@ -39,11 +40,10 @@ class Reference:
         self.corrections: list[str] = []
         self.ignored: list[str] = []
         self.unavailable = ""
-        if (
-            not self._config.get("architectures")
-            and self._config.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        ):
-            self._config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[self._config["model_type"]]]
+        self._config["architectures"] = self._config.get("architectures") or support.declared_architectures(self._config)
+        for role in ("bos", "eos", "pad"):  # -1 and ids past the end crash transformers or the converter
+            if isinstance(number := self._text.get(f"{role}_token_id"), int) and not 0 <= number < rows:
+                self._text[f"{role}_token_id"] = None
         self._correct("vocab_size", rows)
         try:
             self._load(embeds=(view / "modules.json").exists())
@@ -54,15 +54,13 @@ class Reference:
         if self._text.get(key, value) != value:
             self.corrections.append(f"config.json has {key} {self._text[key]}, and the weights have {value}")
         self._text[key] = value
-        if isinstance(self._text.get("pad_token_id"), int) and self._text["pad_token_id"] >= self._text["vocab_size"]:
-            self._text["pad_token_id"] = None
         self._path.write_text(json.dumps(self._config))
 
     def _instantiate(self) -> tuple[Any, dict[str, Any]]:
         model_type = self._config.get("model_type")
         if model_type not in transformers.CONFIG_MAPPING:
             raise NotRun(f"transformers has no built-in class for the model type {model_type}")
-        name = (self._config.get("architectures") or [""])[0].replace("LLaMA", "Llama")
+        name = self._config["architectures"][0].replace("LLaMA", "Llama")
         builder = getattr(transformers, name, None)
         if not (isinstance(builder, type) and issubclass(builder, transformers.PreTrainedModel)):
             raise NotRun(f"transformers has no built-in class {name}")
@@ -73,13 +71,13 @@ class Reference:
             )
         try:
             config = transformers.AutoConfig.from_pretrained(self._path.parent, trust_remote_code=False)
-            # The widest type that is there, so that loading rounds nothing.
-            types = {tensor.dtype for tensor in self._weights.values() if tensor.ndim > 1 and tensor.numel() > 1 << 16}
+            if (getattr(config, "pad_token_id", None) or 0) >= self._text["vocab_size"]:  # the class's default
+                config.pad_token_id = None
             return builder.from_pretrained(
                 None,
                 config=config,
                 state_dict=dict(self._weights),
-                dtype=types.pop() if len(types) == 1 else torch.float32,
+                dtype=main_type(self._weights),
                 attn_implementation="eager",
                 experts_implementation="eager",
                 ignore_mismatched_sizes=True,
@@ -111,8 +109,10 @@ class Reference:
                 )
         self.ignored = sorted(report["unexpected_keys"])
         for name in self.ignored:
-            if (layer := re.search(r"(?:layers?|h)\.(\d+)\.", name)) and int(layer[1]) >= layers:
+            if (layer := LAYER.search(name)) and int(layer[1]) >= layers + self._text.get("num_nextn_predict_layers", 0):
                 raise UserError(f"The weights have {name}, but config.json has num_hidden_layers {layers}.", DISAGREE)
+        self._use_stored_values(model)
+        self._unfuse_experts(model)
         self._complete_tied_weights(model)
         self._model = model.eval()
 
@@ -128,6 +128,28 @@ class Reference:
         }
         return int(value) if len(values) == 1 and (value := values.pop()).is_integer() else None
 
+    def _use_stored_values(self, model: Any) -> None:
+        """Gives each tensor the name that the model has for it, and undoes any rounding to the main type."""
+        parameters = dict(model.named_parameters())
+        for name in list(self._weights):
+            if name not in parameters and (full := f"{model.base_model_prefix}.{name}") in parameters:
+                self._weights[full] = self._weights.pop(name)
+        for name, stored in self._weights.items():
+            if name in parameters and parameters[name].dtype != stored.dtype and parameters[name].shape == stored.shape:
+                parameters[name].data = stored
+
+    def _unfuse_experts(self, model: Any) -> None:
+        """transformers 5 holds a layer's experts in one tensor, and the converter knows them as checkpoints have them."""
+        held = model.state_dict()
+        fused = any(name.endswith("experts.gate_up_proj") for name in self._weights)
+        if fused and all(name in held and held[name].shape == tensor.shape for name, tensor in self._weights.items()):
+            from transformers.core_model_loading import revert_weight_conversion
+
+            model._weight_conversions = None  # so that it reverts the family's own, not just those of this load
+            as_saved = revert_weight_conversion(model, dict(self._weights))
+            self._weights.clear()
+            self._weights.update(as_saved)
+
     def _complete_tied_weights(self, model: Any) -> None:
         """A checkpoint may keep either one of a tied pair. llama.cpp needs the embedding, and for GPT-NeoX both."""
         if not getattr(model.config, "tie_word_embeddings", False) or model.get_output_embeddings() is None:
@@ -140,25 +162,36 @@ class Reference:
             self._weights["embed_out.weight"] = shared.weight.detach()
 
     def is_expendable(self, name: str) -> bool:
-        """Whether a tensor that llama.cpp has no place for can be left out: nothing computes with it."""
-        return name in self.ignored and not re.search(r"\.(weight|bias)$|scale|zero", name)
+        """Whether a tensor that llama.cpp has no place for can be left out: it is a buffer, or another task's head."""
+        if name not in self.ignored or re.search("scale|zero", name):
+            return False
+        in_trunk = name.startswith(f"{self._model.base_model_prefix}.") or LAYER.search(name)
+        return not (in_trunk and name.endswith((".weight", ".bias")))
+
+    def sliding_window(self) -> int | None:
+        config = self._model.config.get_text_config()
+        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+        return getattr(config, "sliding_window", None) if slides else None
 
     def outputs(self, tokens: Sequence[int], embeds: bool) -> NDArray[np.float32]:
         if self._model is None:
             raise NotRun(self.unavailable)
         _compute_in_float32(self._model)
         with torch.no_grad():
-            ids = torch.tensor([tokens])
-            result = (
-                self._model.base_model(ids).last_hidden_state if embeds else self._model(ids, use_cache=False).logits
-            )
+            ids, model = torch.tensor([tokens]), self._model
+            if embeds:
+                result = model.base_model(ids).last_hidden_state
+            elif model is model.base_model:  # saved without its head, which llama.cpp takes to be tied
+                result = _linear(model.get_input_embeddings(), model(ids).last_hidden_state)
+            else:
+                result = model(ids, use_cache=False).logits
         return result[0].float().numpy()
 
 
 def _linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    pieces = layer.weight.split(max(1, (1 << 21) // layer.in_features))
+    pieces = layer.weight.split(max(1, (1 << 21) // layer.weight.shape[1]))
     result = torch.cat([torch.nn.functional.linear(inputs.float(), piece.float()) for piece in pieces], dim=-1)
-    return result if layer.bias is None else result + layer.bias.float()
+    return result if getattr(layer, "bias", None) is None else result + layer.bias.float()
 
 
 def _widened_call(module: Any, forward: Any, *arguments: Any, **options: Any) -> Any:

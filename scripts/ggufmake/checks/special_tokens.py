@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ggufmake.checks.token_tables import PREFIX
+from ggufmake.checks.tokenizer_limits import strips_like_phi_3
 from ggufmake.errors import UserError
 from ggufmake.llama.converter import Conversion
 from ggufmake.llama.runtime import Model
@@ -9,7 +11,6 @@ from ggufmake.source.snapshot import Snapshot
 from ggufmake.source.tokenizer import named_tokens
 from ggufmake.vocabulary import Vocabulary
 
-PREFIX = "tokenizer.ggml."
 SPARE_STOP_SLOTS = ("eot_token_id", "eom_token_id")
 CHOOSE = "List the tokens that should stop generation under `stop_tokens` in the model's entry."
 
@@ -19,7 +20,7 @@ def _ids(value: Any) -> list[int]:
 
 
 def stop_tokens(snapshot: Snapshot, vocabulary: Vocabulary, chosen: list[str] | None) -> list[int]:
-    """The ids that end generation. The first is the one that templates call eos_token."""
+    """The ids that end generation. The first becomes the GGUF's EOS."""
     known, rows = vocabulary.ids | vocabulary.rowless, len(vocabulary.tokens)
     if chosen:
         for text in chosen:
@@ -33,7 +34,7 @@ def stop_tokens(snapshot: Snapshot, vocabulary: Vocabulary, chosen: list[str] | 
         if eos and eos not in known:
             raise UserError(f"The EOS token {eos!r} is not in the vocabulary, so it has no embedding row.", CHOOSE)
         # An id that names no token is a config class's default. Nothing can generate it.
-        real = {*vocabulary.tokenizer.get_vocab().values(), *vocabulary.rowless.values()}
+        real = {*vocabulary.known.values(), *vocabulary.rowless.values()}
         stops = [number for number in [*([known[eos]] if eos else []), *stops] if number in real]
     for number in stops:
         if number >= rows:
@@ -46,7 +47,7 @@ def stop_tokens(snapshot: Snapshot, vocabulary: Vocabulary, chosen: list[str] | 
 
 def _added_around(vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
     encoding = vocabulary.tokenizer.encode("a")
-    text = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+    text = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None] or [0]
     return encoding.ids[: text[0]], encoding.ids[text[-1] + 1 :]
 
 
@@ -81,8 +82,7 @@ def settle(conversion: Conversion, snapshot: Snapshot, vocabulary: Vocabulary, s
 
 def _name(name: str, vocabulary: Vocabulary) -> str:
     """llama.cpp drops spaces after special tokens if the model's name has "phi-3" in it, and only then."""
-    strips = sum(token["rstrip"] for token in vocabulary.added.values()) > len(vocabulary.added) / 2
-    wanted = strips and all(token in vocabulary.ids for token in ("<unk>", "<s>", "</s>", "<|endoftext|>"))
+    wanted = strips_like_phi_3(vocabulary.definition)
     for trigger in ("phi-3", "phi3"):
         while (place := name.lower().find(trigger)) >= 0:
             if wanted:
@@ -116,7 +116,7 @@ def check(model: Model, vocabulary: Vocabulary, stops: list[int]) -> dict[str, A
     for number in stops:
         if not model.stops(number):
             raise UserError(f"llama.cpp does not stop at {vocabulary.describe(number)}.", CHOOSE)
-    extra = [n for n in range(model.vocab_size) if not model.embeds and n not in stops and model.stops(n)]
+    extra = [number for number in range(model.vocab_size if stops else 0) if model.stops(number) and number not in stops]
     return {
         "bos_tokens_added": len(before),
         "eos_tokens_added": len(after),

@@ -6,6 +6,7 @@ from typing import NoReturn
 import torch
 
 from ggufmake.errors import UserError
+from ggufmake.source.snapshot import Snapshot
 from ggufmake.source.support import USE_ORIGINAL
 
 NOT_A_PARAMETER = re.compile(
@@ -26,16 +27,26 @@ def refuse_non_finite(weights: dict[str, torch.Tensor], gguf_name: str) -> NoRet
     raise UserError(f"{cause} holds NaN or infinity.", "Fetch the weights again, or use an earlier checkpoint.")
 
 
+def require_head(snapshot: Snapshot, present: bool) -> None:
+    """Without an output matrix llama.cpp takes the embedding for it, and says nothing."""
+    config = snapshot.json("config.json")
+    if not present and config.get("tie_word_embeddings", snapshot.text_config().get("tie_word_embeddings")) is False:
+        raise UserError(
+            "config.json's tie_word_embeddings is false, but the GGUF would have no lm_head.weight.",
+            "The weights lack it, or llama.cpp always ties this architecture's. Use a checkpoint that agrees with both.",
+        )
+
+
 def parameters(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The tensors without the buffers and training heads that checkpoints carry along."""
     kept = {name: tensor for name, tensor in weights.items() if not NOT_A_PARAMETER.search(name)}
     for name, tensor in kept.items():
         if (
-            name.endswith("weight")
+            name.endswith(("weight", "_proj"))
             and tensor.ndim > 1
             and (not tensor.is_floating_point() or tensor.element_size() < 2)
         ):
             raise UserError(f"The source is already quantized: {name} is {tensor.dtype}.", USE_ORIGINAL)
         if "lora_A" in name:
-            raise UserError(f"{name} is part of an unmerged LoRA.", "Merge it with peft's merge_and_unload() first.")
+            raise UserError(f"{name} is part of an unmerged LoRA.", "Name the base model as `source` and the LoRA as `adapter`.")
     return kept

@@ -3,54 +3,63 @@
 from collections.abc import Callable
 from typing import Any
 
-from ggufmake.vocabulary import Vocabulary
+from ggufmake.vocabulary import Vocabulary, steps
 
 Definition = dict[str, Any]
+PHI_3_KEEPS_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 
 
-def _steps(stage: Definition | None, key: str) -> list[Definition]:
-    if not stage:
-        return []
-    return [step for inner in stage[key] for step in _steps(inner, key)] if stage["type"] == "Sequence" else [stage]
+def _normalized_by(definition: Definition, normalizers: list[Definition]) -> Definition:
+    return definition | {"normalizer": {"type": "Sequence", "normalizers": normalizers}}
 
 
 def _without_nfc(definition: Definition) -> Definition:
-    steps = _steps(definition["normalizer"], "normalizers")
-    kept = [step for step in steps if step["type"] != "NFC"]
-    return definition if kept == steps else definition | {"normalizer": {"type": "Sequence", "normalizers": kept}}
+    normalizers = steps(definition["normalizer"])
+    kept = [step for step in normalizers if step["type"] != "NFC"]
+    return definition if kept == normalizers else _normalized_by(definition, kept)
+
+
+def strips_like_phi_3(definition: Definition) -> bool:
+    """Whether llama.cpp's one rule for spaces after added tokens comes nearer to the source than having none."""
+    added = definition["added_tokens"]
+    needed = {*PHI_3_KEEPS_SPACES, "</s>"} <= {token["content"] for token in added}
+    return needed and sum(token["rstrip"] for token in added) > len(added) / 2
 
 
 def _with_literal_added_tokens(definition: Definition) -> Definition:
-    literal = dict.fromkeys(("lstrip", "rstrip", "single_word", "normalized"), False)
-    return definition | {"added_tokens": [token | literal for token in definition["added_tokens"]]}
+    literal, strips = dict.fromkeys(("lstrip", "single_word", "normalized"), False), strips_like_phi_3(definition)
+    added = [
+        token | literal | {"rstrip": strips and token["content"] not in PHI_3_KEEPS_SPACES}
+        for token in definition["added_tokens"]
+    ]
+    return definition | {"added_tokens": added}
 
 
 def _with_space_before_every_run(definition: Definition) -> Definition:
-    splitters = _steps(definition["pre_tokenizer"], "pretokenizers")
+    splitters = steps(definition["pre_tokenizer"])
     if not any(step["type"] == "Metaspace" and step["prepend_scheme"] != "never" for step in splitters):
         return definition
     spaces = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
     others = [step for step in splitters if step["type"] != "Metaspace"]
-    return definition | {
-        "normalizer": {"type": "Sequence", "normalizers": _steps(definition["normalizer"], "normalizers") + spaces},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": others} if others else None,
-    }
+    splitter = {"type": "Sequence", "pretokenizers": others} if others else None
+    return _normalized_by(definition, steps(definition["normalizer"]) + spaces) | {"pre_tokenizer": splitter}
 
 
-def _without_any_mark(definition: Definition) -> Definition:
-    steps = _steps(definition["normalizer"], "normalizers")
-    bert = next((step for step in steps if step["type"] == "BertNormalizer"), None)
+def _without_marks_or_jamo(definition: Definition) -> Definition:
+    """To strip accents, llama.cpp keeps only the first code point of a decomposition, and drops every kind of mark."""
+    normalizers = steps(definition["normalizer"])
+    bert = next((step for step in normalizers if step["type"] == "BertNormalizer"), None)
     if not bert or not (bert["lowercase"] if bert["strip_accents"] is None else bert["strip_accents"]):
         return definition
-    marks = {"type": "Replace", "pattern": {"Regex": r"\p{M}"}, "content": ""}
-    return definition | {"normalizer": {"type": "Sequence", "normalizers": [*steps, marks]}}
+    lost = {"type": "Replace", "pattern": {"Regex": "\\p{M}|(?<=[\u1100-\u1112])[\u1161-\u1175][\u11a8-\u11c2]?"}, "content": ""}
+    return _normalized_by(definition, [*normalizers, lost])
 
 
 def applying_to(vocabulary: Vocabulary) -> dict[str, Callable[[Definition], Definition]]:
     limits = {
         "llama.cpp does not apply the tokenizer's NFC normalisation: normalise text first": _without_nfc,
-        "llama.cpp matches added tokens literally, and keeps the spaces around them": _with_literal_added_tokens,
-        "llama.cpp's WordPiece strips vowel signs along with accents": _without_any_mark,
+        "llama.cpp matches added tokens literally, with its own rule for the spaces around them": _with_literal_added_tokens,
+        "llama.cpp's WordPiece strips Indic vowel signs and Korean vowels along with accents": _without_marks_or_jamo,
     }
     if vocabulary.is_sentencepiece:
         space = "llama.cpp's SentencePiece adds a space at the start of every text and after every special token"

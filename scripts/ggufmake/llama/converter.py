@@ -2,9 +2,8 @@
 
 import importlib
 import logging
-import re
+import struct
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,17 +16,38 @@ from ggufmake import console
 from ggufmake.checks.tensors import is_finite, refuse_non_finite
 from ggufmake.errors import UserError
 from ggufmake.llama import fetch
-from ggufmake.vocabulary import CONTROL, UNUSED, USER_DEFINED, Vocabulary
+from ggufmake.source.weights import main_type
+from ggufmake.vocabulary import CONTROL, USER_DEFINED, Vocabulary
 
 TYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.float64: "F32"}
 FILE_TYPES = {"BF16": "MOSTLY_BF16", "F16": "MOSTLY_F16", "F32": "ALL_F32"}
 
 
-def _import_converter() -> tuple[Any, Any]:
+def import_converter() -> tuple[Any, Any]:
     """The converter works only with the gguf package of its own tree, and a process can hold just one."""
     sys.path[:0] = [str(fetch.tree()), str(fetch.tree() / "gguf-py")]
     logging.basicConfig(level=logging.INFO)
-    return importlib.import_module("conversion.base"), importlib.import_module("gguf")
+    base, gguf = importlib.import_module("conversion.base"), importlib.import_module("gguf")
+    # Guessing imports every family, and lets a stray file name a model for the converter to fetch.
+    base.ModelBase.load_hparams_guess = staticmethod(lambda _: None)
+    return base, gguf
+
+
+def _pack_lists_whole(writer: Any, kinds: Any) -> None:
+    """gguf-py packs a vocabulary one item at a time, which takes as long as a small model's tensors."""
+    stock = writer._pack_val
+
+    def pack(value: Any, kind: Any, add_vtype: bool, sub_type: Any = None) -> bytes:
+        types = set(map(type, value)) if isinstance(value, list) and add_vtype and sub_type is None else None
+        if types == {str}:
+            body = b"".join([len(text).to_bytes(8, "little") + text for text in map(str.encode, value)])
+        elif types in ({int}, {float}):
+            body = struct.pack(f"<{len(value)}{'i' if types == {int} else 'f'}", *value)
+        else:
+            return stock(value, kind, add_vtype, sub_type)
+        return struct.pack("<IIQ", kind, kinds.get_type(value[0]), len(value)) + body
+
+    writer._pack_val = pack
 
 
 @dataclass
@@ -58,21 +78,17 @@ class Conversion:
         is_expendable: Callable[[str], bool],
         target: Path,
     ) -> None:
-        self._base, self._gguf = _import_converter()
+        self._base, self._gguf = import_converter()
         self._weights, self._vocabulary, self._is_expendable = weights, vocabulary, is_expendable
         self._name, self._target = view.name, target
         self._untouched: dict[str, torch.Tensor] = {}
         self._sources: dict[str, Any] = {}
         self.dropped: list[str] = []
         self.known_pre_tokenizer: str | None = None
-        sizes: Counter[str] = Counter()
-        for tensor in weights.values():
-            if tensor.ndim > 1 and tensor.dtype in TYPES:
-                sizes[TYPES[tensor.dtype]] += tensor.numel()
-        self.type = sizes.most_common(1)[0][0]
+        self.type = TYPES[main_type(weights)]
         try:
             self._model = self._plan(view)
-        except (ValueError, KeyError, AssertionError, NotImplementedError, TypeError, RuntimeError) as error:
+        except Exception as error:
             logging.exception("the converter failed")
             raise UserError(
                 f"llama.cpp's converter cannot handle {self._name}: {type(error).__name__}: {error}",
@@ -93,9 +109,7 @@ class Conversion:
         model.prepare_tensors()
         model.prepare_metadata(vocab_only=False)
         self._fields = model.gguf_writer.kv_data[0]
-        rope_base, key = model.rope_parameters.get("rope_theta"), f"{model.gguf_writer.arch}.rope.freq_base"
-        if rope_base and key not in self._fields:  # some families forget it, and llama.cpp then assumes 10000
-            model.gguf_writer.add_rope_freq_base(rope_base)
+        _complete_parameters(model)
         return model
 
     def _deferred(self, data: Any, kind: Any) -> Any:
@@ -112,7 +126,9 @@ class Conversion:
 
             def index_local_tensors(self, prefix: str) -> dict[str, Callable[[], Any]]:
                 loaders = {}
-                for name, tensor in outer._weights.items():
+                for name, stored in outer._weights.items():
+                    # Vectors are written as F32, and Gemma's 1 + weight would round in F16.
+                    tensor = stored.float() if stored.ndim == 1 and stored.dtype == torch.float16 else stored
                     kept = self.filter_tensors((name, lambda tensor=tensor: base.LazyTorchTensor.from_eager(tensor)))
                     self._source_tensor_names[name] = kept[0] if kept else None
                     if kept:
@@ -130,6 +146,8 @@ class Conversion:
                     return
                 source = outer._sources.get(name)
                 for new_name, result in results:
+                    if new_name == "token_embd.weight" and result.shape[0] < data.shape[0] == len(vocabulary.tokens):
+                        result = data  # Gemma 3 cuts off the spare rows, which our vocabulary has fillers for
                     # Same object, and never evaluated since it was made from the source: nothing has changed it.
                     pristine = result is data and source is not None and getattr(data, "_data", 0) is None
                     if pristine and getattr(data._args[0], "_data", None) is source:
@@ -177,7 +195,7 @@ class Conversion:
             def set_vocab(self) -> None:
                 try:
                     super().set_vocab()
-                except (ValueError, KeyError, IndexError, OSError, AssertionError):
+                except Exception:
                     if not (vocabulary.is_byte_level or vocabulary.is_sentencepiece):
                         raise
                     logging.exception("this family's own vocabulary code failed, so the general one is used")
@@ -191,42 +209,27 @@ class Conversion:
     def names(self, prefix: str) -> list[str]:
         return [key for key in self._fields if key.startswith(prefix)]
 
-    def set(self, key: str, value: bool | int | str | list[Any] | None) -> None:
+    def has_tensor(self, name: str) -> bool:
+        return name in self._model.gguf_writer.tensors[0]
+
+    def set(self, key: str, value: bool | int | str | bytes | list[Any] | None) -> None:
         kinds = self._gguf.GGUFValueType
         if value is None:
             self._fields.pop(key, None)
         else:
-            kind = {bool: kinds.BOOL, int: kinds.UINT32, str: kinds.STRING, list: kinds.ARRAY}[type(value)]
+            kind = {bool: kinds.BOOL, int: kinds.UINT32, str: kinds.STRING}.get(type(value), kinds.ARRAY)
             self._fields[key] = self._gguf.GGUFValue(value, kind)
 
-    def token_tables(self) -> Iterator[dict[str, Any]]:
-        """The ways to write vocab.json's tokens as metadata, the converter's own first."""
-        vocabulary, kind = self._vocabulary, self.get("tokenizer.ggml.model")
-        tokens, types = self.get("tokenizer.ggml.tokens") or [], self.get("tokenizer.ggml.token_type") or []
-        if len(tokens) == len(vocabulary.tokens) and not (kind == "gpt2" and vocabulary.is_sentencepiece):
-            rows = zip(tokens, types, vocabulary.tokens, vocabulary.types, strict=True)
-            merged = [
-                (ours.encode() if isinstance(theirs, bytes) else ours, our_type)
-                if UNUSED in (our_type, their_type)
-                else (theirs, int(their_type))
-                for theirs, their_type, ours, our_type in rows
-            ]
-            yield {"tokens": [token for token, _ in merged], "token_type": [kind for _, kind in merged]}
-        if vocabulary.is_sentencepiece:
-            table = {"tokens": vocabulary.tokens, "token_type": vocabulary.types, "scores": vocabulary.scores()}
-            yield {"model": "llama", "pre": "default", "merges": None, **table}
-        elif len(tokens) != len(vocabulary.tokens):
-            raise UserError(
-                f"The converter made {len(tokens)} tokens for {len(vocabulary.tokens)} embedding rows.",
-                "Check that the tokenizer files are this model's.",
-            )
+    def _write_head(self, writer: Any, path: Path) -> None:
+        _pack_lists_whole(writer, self._gguf.GGUFValueType)
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
 
     def write_metadata(self, path: Path) -> None:
         """A file with no tensors, which llama.cpp loads as a tokenizer."""
         writer = self._gguf.GGUFWriter(path, self._model.gguf_writer.arch)
         writer.kv_data[0] = dict(self._fields)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
+        self._write_head(writer, path)
         writer.close()
 
     def write(self) -> int:
@@ -237,8 +240,7 @@ class Conversion:
         for name, entry in queue.items():
             self._enqueue(name, entry, progress)
         self._wide.clear()
-        writer.write_header_to_file(path=self._target)
-        writer.write_kv_data_to_file()
+        self._write_head(writer, self._target)
         writer.write_tensors_to_file()
         writer.close()
         return len(queue)
@@ -265,13 +267,19 @@ def _in_both_spellings(hparams: dict[str, Any]) -> dict[str, Any]:
         for old, new in (aliases | {"partial_rotary_factor": "partial_rotary_factor"}).items():
             if config.get(old) is None and rope.get(new) is not None:
                 config[old] = rope[new]
+    if "n_positions" in hparams:  # GPT-2's n_ctx is an older name, which transformers no longer reads or writes
+        hparams["n_ctx"] = hparams["n_positions"]
     return hparams
 
 
-def pre_tokenizers() -> list[str]:
-    """One name for each distinct pre-tokenizer in llama.cpp's source, the widely used ones first."""
-    source = (fetch.tree() / "src" / "llama-vocab.cpp").read_text(encoding="utf-8")
-    branches = re.findall(r'if \(\s*tokenizer_pre == "([^"]+)"[^{]*\{\s*(pre_type = [^}]*)\}', source)
-    distinct = {" ".join(body.split()): name for name, body in reversed(branches)}
-    usual = ["gpt-2", "smollm", "llama-bpe", "qwen2", "dbrx", "gpt-4o", "tekken", "deepseek-v3", "falcon"]
-    return list(dict.fromkeys([*usual, *reversed(distinct.values())]))
+def _complete_parameters(model: Any) -> None:
+    """Adds what some families leave out or take for granted."""
+    writer, fields = model.gguf_writer, model.gguf_writer.kv_data[0]
+    if (rope_base := model.rope_parameters.get("rope_theta")) and f"{writer.arch}.rope.freq_base" not in fields:
+        writer.add_rope_freq_base(rope_base)  # llama.cpp would assume 10000
+    if writer.arch in ("gpt2", "phi2") and (width := model.hparams.get("intermediate_size") or model.hparams.get("n_inner")):
+        writer.add_feed_forward_length(width)
+    if (model.dir_model / "modules.json").exists() and f"{writer.arch}.pooling_type" not in fields:
+        model._try_set_pooling_type()
+
+

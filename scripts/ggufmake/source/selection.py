@@ -41,13 +41,23 @@ def is_lfs_pointer(path: Path) -> bool:
         return file.read(23) == b"version https://git-lfs"
 
 
-def refuse_lfs_pointers(folder: Path, names: Iterable[str]) -> None:
-    for name in names:
-        if is_lfs_pointer(folder / name):
+def without_lfs_pointers(folder: Path, names: list[str]) -> list[str]:
+    """Refuses a pointer, unless it stands for a SentencePiece model that tokenizer.json makes needless."""
+    pointers = [name for name in names if is_lfs_pointer(folder / name)]
+    for name in pointers:
+        if not (name.endswith(".model") and "tokenizer.json" in names):
             raise UserError(
                 f"{folder / name} is a Git LFS pointer, not the file itself.",
                 "Run `git lfs install && git lfs pull` in that folder, or give the model's Hub id as the source.",
             )
+    return [name for name in names if name not in pointers]
+
+
+def adapter_files(source: str, names: Collection[str]) -> list[str]:
+    for name in ("adapter_model.safetensors", "adapter_model.bin"):
+        if name in names:
+            return [name]
+    raise UserError(f"{source} has no adapter_model.safetensors or adapter_model.bin.", "Fetch the whole adapter.")
 
 
 def _indexed_shards(index: Path) -> list[str]:
@@ -80,11 +90,15 @@ def _weight_sets(names: Collection[str], folder: Path | None) -> Iterator[list[s
 
 def weight_files(names: Collection[str], folder: Path | None) -> list[str]:
     """One whole copy of the weights. `folder` holds the index files; without it the names alone decide."""
-    sets = list(_weight_sets(names, folder))
-    whole = [shards for shards in sets if all(shard in names for shard in shards)]
-    if whole:
-        # A clone may have pulled one format and left the other as pointers.
-        return next((shards for shards in whole if not (folder and is_lfs_pointer(folder / shards[0]))), whole[0])
+    sets, pointers = [], []
+    for shards in _weight_sets(names, folder):  # one at a time, so that a leftover index is never read
+        sets.append(shards)
+        if all(shard in names for shard in shards):
+            if not (folder and is_lfs_pointer(folder / shards[0])):
+                return shards
+            pointers.append(shards)  # a clone may have pulled another format
+    if pointers:
+        return pointers[0]
     if sets:
         missing = [shard for shard in sets[0] if shard not in names]
         raise UserError(f"The weights are incomplete: {', '.join(missing[:5])} is missing.", "Fetch the missing files.")

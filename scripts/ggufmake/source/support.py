@@ -3,13 +3,20 @@
 import ast
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
-from ggufmake import files
+from ggufmake import console, files
 from ggufmake.errors import UserError, nearest
 from ggufmake.llama import fetch, pin
+from ggufmake.source import selection
 from ggufmake.source.snapshot import read_object
 
 USE_ORIGINAL = "Give the original, unquantized model as the source: quantizing twice loses quality."
+MERGE_WITH_PEFT = "Merge it with peft's merge_and_unload(), and give the merged folder as the source."
+LORA_VARIANTS = (
+    "alora_invocation_tokens", "invocation_string", "arrow_config", "kasa_config", "layer_replication", "lora_bias",
+    "megatron_config", "target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora",
+)  # fmt: skip
 
 
 def architectures() -> list[str]:
@@ -20,6 +27,18 @@ def architectures() -> list[str]:
     raise RuntimeError("the converter has no TEXT_MODEL_MAP")
 
 
+def declared_architectures(config: dict[str, Any]) -> list[str]:
+    """Where config.json names no class, its model_type settles which one transformers would use."""
+    declared = [*(config.get("architectures") or []), *((config.get("text_config") or {}).get("architectures") or [])]
+    if declared or not (kind := config.get("model_type")):
+        return declared
+    from transformers.models.auto import modeling_auto
+
+    tables = (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_MAPPING_NAMES)
+    classes = [table[kind] for table in tables if kind in table]
+    return [name for name in classes if name in architectures()][:1] or classes[:1] or [kind]
+
+
 def check(source: str, folder: Path, names: Collection[str]) -> None:
     has_weights = any(
         name.endswith((".safetensors", ".bin")) and name.startswith(("model", "pytorch")) for name in names
@@ -28,8 +47,10 @@ def check(source: str, folder: Path, names: Collection[str]) -> None:
         base = read_object(folder / "adapter_config.json").get("base_model_name_or_path") or "its base model"
         raise UserError(
             f"{source} is a LoRA adapter for {base}, and holds no base model.",
-            f"Merge it into {base} with peft's merge_and_unload(), and give the merged folder as the source.",
+            f"In the model's entry, set `source: {base}` and `adapter: {source}`.",
         )
+    if "adapter_config.json" in names:
+        console.say(f"{source} holds a whole model and an adapter. The adapter applies only if `adapter` names it.")
     if not has_weights and any(name.endswith(".gguf") for name in names):
         raise UserError(f"{source} holds GGUF files, which are already converted.", USE_ORIGINAL)
     if "config.json" not in names:
@@ -43,8 +64,10 @@ def check(source: str, folder: Path, names: Collection[str]) -> None:
     if "hf_quant_config.json" in names:
         raise UserError(f"{source} is already quantized: it has hf_quant_config.json.", USE_ORIGINAL)
 
-    declared, known = [*(config.get("architectures") or []), *(text.get("architectures") or [])], architectures()
-    if declared and not set(declared) & set(known):
+    declared, known = declared_architectures(config), architectures()
+    if not declared:
+        raise UserError(f"{source}'s config.json has no architectures or model_type.", "Use the model's own config.json.")
+    if not set(declared) & set(known):
         close = nearest(str(declared[0]), known)
         raise UserError(
             f"llama.cpp {pin.COMMIT} does not support the architecture {declared[0]} in {source}'s config.json.",
@@ -55,8 +78,29 @@ def check(source: str, folder: Path, names: Collection[str]) -> None:
             f"{source} is an encoder-decoder model (is_encoder_decoder in config.json), which ggufmake cannot check.",
             "Choose a decoder-only or an embedding model.",
         )
+    if declared[0].endswith("Classification"):
+        raise UserError(
+            f"{source} is a classifier or a reranker ({declared[0]}), and ggufmake cannot check its scores.",
+            "Choose a decoder-only or an embedding model.",
+        )
     if "modules.json" in names:
         _check_sentence_modules(source, folder, names)
+
+
+def check_adapter(source: str, folder: Path, names: Collection[str]) -> None:
+    if "adapter_config.json" not in names:
+        raise UserError(f"{source} has no adapter_config.json.", "Give the folder that peft's save_pretrained() wrote.")
+    config = read_object(folder / "adapter_config.json")
+    unsupported = [key for key in LORA_VARIANTS if config.get(key)]
+    if config.get("peft_type", "LORA") != "LORA":
+        unsupported = [f"peft_type {config['peft_type']}"]
+    # PiSSA, OLoRA, LoftQ and their like take their first values out of the base's weights.
+    if (start := config.get("init_lora_weights", True)) not in (True, False, "gaussian", "eva", "orthogonal"):
+        unsupported.append(f"init_lora_weights {start}")
+    if unsupported:
+        raise UserError(
+            f"{source} is not a plain LoRA: its adapter_config.json has {unsupported[0]}.", MERGE_WITH_PEFT
+        )
 
 
 def _check_sentence_modules(source: str, folder: Path, names: Collection[str]) -> None:
@@ -67,5 +111,18 @@ def _check_sentence_modules(source: str, folder: Path, names: Collection[str]) -
                 f"{source}'s modules.json has a {kind} layer. A GGUF without it would give other embeddings.",
                 "Choose a model that has only pooling and normalisation after its transformer.",
             )
-        if kind == "Pooling" and f"{module['path']}/config.json" not in names:
-            raise UserError(f"{source} lacks {module['path']}/config.json, which modules.json names.", "Fetch it.")
+        if kind == "Pooling":
+            _check_pooling(source, folder, f"{module['path']}/config.json", names)
+
+
+def _check_pooling(source: str, folder: Path, name: str, names: Collection[str]) -> None:
+    if name not in selection.small_files(names):
+        raise UserError(f"{source} lacks {name}, which modules.json names.", "Fetch it.")
+    settings = read_object(folder / name)
+    modes = [key.removeprefix("pooling_mode_") for key, on in settings.items() if "pooling_mode_" in key and on]
+    modes = modes or [settings.get("pooling_mode")]
+    if len(modes) > 1 or modes[0] not in ("mean", "mean_tokens", "cls", "cls_token", "lasttoken"):
+        raise UserError(
+            f"{source}'s {name} pools by {' and '.join(map(str, modes))}, which llama.cpp cannot.",
+            "Choose a model that pools by the mean, the first token or the last.",
+        )

@@ -4,6 +4,7 @@ transformers' AutoTokenizer rebuilds some tokenizers and drops steps, so it is u
 """
 
 import json
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,6 @@ from ggufmake.errors import UserError
 from ggufmake.source import view
 from ggufmake.source.snapshot import Snapshot
 
-ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 FLAGS = ("lstrip", "rstrip", "single_word", "normalized", "special")
 
 
@@ -25,12 +25,15 @@ def named_tokens(snapshot: Snapshot) -> dict[str, str]:
     legacy = snapshot.json("special_tokens_map.json")
     # transformers lets the older file win, unless the config is of the kind that replaced it.
     settings = legacy | config if "added_tokens_decoder" in config else config | legacy
-    entries = {role: settings.get(f"{role}_token") for role in ROLES}
-    return {role: entry["content"] if isinstance(entry, dict) else entry for role, entry in entries.items() if entry}
+    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+        settings = extra | settings
+    texts = {key: entry.get("content") if isinstance(entry, dict) else entry for key, entry in settings.items()}
+    named = {key: text for key, text in texts.items() if re.fullmatch(r"[a-z]\w*_token", key) and isinstance(text, str)}
+    return {key.removesuffix("_token"): text for key, text in named.items() if text}
 
 
-def load(snapshot: Snapshot) -> Tokenizer:
-    declared = {number: {"content": text} for text, number in snapshot.json("added_tokens.json").items()}
+def load(snapshot: Snapshot, rows: int) -> Tokenizer:
+    declared: dict[int, dict[str, Any]] = {}
     if snapshot.has("tokenizer.json"):
         text = files.read_text(snapshot.path("tokenizer.json"))
         try:
@@ -42,16 +45,20 @@ def load(snapshot: Snapshot) -> Tokenizer:
         tokenizer = _from_sentencepiece(snapshot)
     else:
         tokenizer = _from_transformers(snapshot)
+    if not snapshot.has("tokenizer.json"):
+        declared = {number: {"content": text} for text, number in snapshot.json("added_tokens.json").items()}
     tokenizer.no_padding()
     tokenizer.no_truncation()
 
     configured = snapshot.json("tokenizer_config.json").get("added_tokens_decoder") or {}
-    declared = {int(number): token for number, token in configured.items()} | declared
+    by_id = {int(number): token for number, token in configured.items()}
+    declared = by_id | declared if snapshot.has("tokenizer.json") else declared | by_id
     present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     in_order = [declared[number] for number in sorted(declared) if declared[number]["content"] not in present]
     tokenizer.add_tokens([AddedToken(t["content"], **{key: t.get(key, False) for key in FLAGS}) for t in in_order])
     for number, token in declared.items():
-        if (actual := tokenizer.token_to_id(token["content"])) != number:
+        actual = tokenizer.token_to_id(token["content"])
+        if actual != number and min(actual or 0, number) < rows:  # past the last row, an id means nothing
             raise UserError(
                 f"The tokenizer files list {token['content']!r} at id {number}, yet they load it at id {actual}.",
                 "Make the added tokens' ids follow the vocabulary without a gap, and agree in every tokenizer file.",

@@ -3,12 +3,13 @@
 import pickle
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from ggufmake.errors import UserError
 from ggufmake.source.snapshot import Snapshot
@@ -16,6 +17,8 @@ from ggufmake.source.snapshot import Snapshot
 Value = TypeVar("Value")
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?)\.weight$")
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
+# What torch.compile, DDP, FSDP and gradient checkpointing leave in the names.
+WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 @contextmanager
@@ -27,11 +30,11 @@ def _reading(path: Path) -> Iterator[None]:
             f"{path} is damaged, or its pickle holds more than tensors. ggufmake never runs a model's code.",
             "Fetch it again, or use a copy of the model in safetensors.",
         ) from None
-    except (SafetensorError, RuntimeError, EOFError, OSError, zipfile.BadZipFile) as error:
+    except Exception as error:  # the unpickler fails in any way on damaged bytes
         raise UserError(f"{path} is damaged or cut short ({error}).", "Fetch it again.") from None
 
 
-def _load(path: Path) -> dict[str, Any]:
+def read(path: Path) -> dict[str, Any]:
     import torch
 
     with _reading(path):
@@ -39,36 +42,58 @@ def _load(path: Path) -> dict[str, Any]:
             file = safe_open(path, "pt")
             return {name: file.get_tensor(name) for name in sorted(file.keys())}
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    return {name: value.detach() for name, value in content.items() if isinstance(value, torch.Tensor)}
+        # A trainer's checkpoint keeps the weights one level down.
+        content = next((content[key] for key in ("state_dict", "model", "module") if key in content), content)
+        return {name: value.detach() for name, value in content.items() if isinstance(value, torch.Tensor)}
 
 
 def _shapes(path: Path) -> dict[str, tuple[int, ...]]:
     if path.suffix != ".safetensors":
-        return {name: tuple(tensor.shape) for name, tensor in _load(path).items()}
+        return {name: tuple(tensor.shape) for name, tensor in read(path).items()}
     with _reading(path), safe_open(path, "numpy") as file:
         return {name: tuple(file.get_slice(name).get_shape()) for name in sorted(file.keys())}
 
 
-def _gather(snapshot: Snapshot, read: Callable[[Path], dict[str, Value]]) -> dict[str, Value]:
+def _gather(snapshot: Snapshot, read_shard: Callable[[Path], dict[str, Value]]) -> dict[str, Value]:
     found: dict[str, Value] = {}
-    index = snapshot.json("model.safetensors.index.json") or snapshot.json("pytorch_model.bin.index.json")
     for shard in snapshot.weights:
-        for name, value in read(snapshot.path(shard)).items():
-            owner = index.get("weight_map", {}).get(name)
-            if name in found and owner not in snapshot.weights:
-                raise UserError(f"The tensor {name} is in {shard} and in another shard.", "Remove the leftover one.")
-            if name not in found or owner == shard:
+        for name, value in read_shard(snapshot.path(shard)).items():
+            if name not in found or _owner(snapshot, name, shard) == shard:
                 found[name] = value
-    return found
+    return {WRAPPERS.sub("", name): value for name, value in found.items()}
+
+
+def _owner(snapshot: Snapshot, name: str, shard: str) -> str:
+    """The shard that the index names for a tensor that is in two."""
+    stem = "model.safetensors" if shard.endswith(".safetensors") else "pytorch_model.bin"
+    owner = snapshot.json(f"{stem}.index.json").get("weight_map", {}).get(name)
+    if owner not in snapshot.weights:
+        raise UserError(f"The tensor {name} is in {shard} and in another shard.", "Remove the leftover one.")
+    return str(owner)
 
 
 def tensors(snapshot: Snapshot) -> dict[str, Any]:
-    return _gather(snapshot, _load)
+    return _gather(snapshot, read)
 
 
-def embedding_rows(snapshot: Snapshot) -> int:
-    """The real size of the vocabulary, which config.json often gets wrong."""
-    shapes = _gather(snapshot, _shapes)
+def plain_name(name: str) -> str:
+    """The name of an adapter's tensor without the wrappers that peft puts around a module."""
+    return re.sub(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save|default)\.|\.default$", "", name)
+
+
+def main_type(weights: dict[str, Any]) -> Any:
+    """The torch type that most of the weights have."""
+    sizes: Counter[Any] = Counter()
+    for tensor in weights.values():
+        if tensor.is_floating_point():
+            sizes[tensor.dtype] += tensor.numel()
+    return sizes.most_common(1)[0][0]
+
+
+def embedding_rows(snapshot: Snapshot, adapter: Snapshot | None) -> int:
+    """The real size of the vocabulary, which config.json often gets wrong. An adapter may bring a larger embedding."""
+    brought = {plain_name(name): shape for name, shape in _gather(adapter, _shapes).items()} if adapter else {}
+    shapes = {name: shape for name, shape in brought.items() if EMBEDDING.search(name)} or _gather(snapshot, _shapes)
     for pattern in (EMBEDDING, HEAD):
         for name, shape in shapes.items():
             if len(shape) == 2 and pattern.search(name) and not re.search("vision|visual|audio", name):
