@@ -20,13 +20,26 @@ from ggufmake.llama import fetch
 from ggufmake.llama.build import Build
 
 _complaints: list[str] = []
+_transcripts: list[list[str]] = []
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
 def _log(level: int, text: bytes, _: object) -> None:
+    for lines in _transcripts:
+        lines.append(text.decode(errors="replace"))
     if level == 4:  # GGML_LOG_LEVEL_ERROR
         _complaints.append(text.decode(errors="replace").strip())
         print(_complaints[-1], file=sys.stderr)
+
+
+@contextmanager
+def transcript() -> Iterator[list[str]]:
+    """Collects all that llama.cpp logs meanwhile."""
+    _transcripts.append([])
+    try:
+        yield _transcripts[-1]
+    finally:
+        _transcripts.pop()
 
 
 @cache
@@ -52,7 +65,10 @@ class Reply:
 
 
 class Model:
-    """A loaded file. It is mapped, not copied, unless `for_generation` lets llama.cpp repack it for speed."""
+    """A loaded file. It is mapped, not copied, unless `for_generation` lets llama.cpp repack it for speed.
+
+    A `simulated` one reads no weights and allocates nothing: llama.cpp only logs what it would need.
+    """
 
     def __init__(
         self,
@@ -61,6 +77,7 @@ class Model:
         *,
         vocab_only: bool = False,
         for_generation: bool = False,
+        simulated: bool = False,
         overrides: Mapping[str, str | bool] | None = None,
     ) -> None:
         self._api = api = bindings(build.bin("library"))
@@ -68,6 +85,8 @@ class Model:
         options = api.llama_model_default_params()
         options.vocab_only, options.use_extra_bufts = vocab_only, for_generation
         options.n_gpu_layers = options.n_gpu_layers if for_generation else 0
+        if simulated:
+            options.no_alloc, options.load_mode = True, api.LLAMA_LOAD_MODE_NONE
         table = (api.llama_model_kv_override * (len(overrides or {}) + 1))()
         for entry, (key, value) in zip(table, (overrides or {}).items(), strict=False):
             entry.key = key.encode()
@@ -116,11 +135,16 @@ class Model:
     def context_length(self) -> int:
         return int(self._api.llama_model_n_ctx_train(self._model))
 
-    def tokenize(self, text: str, add_special: bool = False) -> list[int]:
+    def tokenize(self, text: str, add_special: bool = False, parse_special: bool = True) -> list[int]:
         data = text.encode()
         buffer = (self._api.llama_token * (2 * len(data) + 16))()
-        count = self._api.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), add_special, True)
+        count = self._api.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), add_special, parse_special)
         return list(buffer[:count])
+
+    def prompt_tokens(self, text: str) -> list[int]:
+        """With one BOS if the model wants one, whether or not a chat template has already written it."""
+        tokens = self.tokenize(text)
+        return [self.bos, *tokens] if self.adds_bos and tokens[:1] != [self.bos] else tokens
 
     def piece(self, token: int, special: bool = True) -> bytes:
         buffer = ctypes.create_string_buffer(4096)
@@ -191,7 +215,7 @@ class Model:
                 logits = np.ctypeslib.as_array(self._api.llama_get_logits_ith(context, -1), (self.vocab_size,))
                 if not finite(logits):
                     raise FloatingPointError
-                token = _sample(logits, temperature, random)
+                token = sample(logits, temperature, random)
                 if stopped := self.stops(token):
                     break
                 pieces.append(self.piece(token, special=False))
@@ -205,7 +229,7 @@ def finite(values: NDArray[np.float32]) -> bool:
     return bool(np.isfinite(values).all())
 
 
-def _sample(logits: NDArray[np.float32], temperature: float, random: np.random.Generator) -> int:
+def sample(logits: NDArray[np.float32], temperature: float, random: np.random.Generator) -> int:
     if not temperature:
         return int(logits.argmax())
     likeliest = np.sort(np.argpartition(logits, -40)[-40:])  # llama.cpp's default top-k

@@ -1,0 +1,125 @@
+"""Find and build the best stock type within a limit. With --kl, that is the smallest file which meets every limit."""
+
+import argparse
+import math
+from pathlib import Path
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+from tabulate import tabulate
+
+from ggufmake import config, console, files, forecast, paths, search
+from ggufmake.errors import UserError
+from ggufmake.evaluate.comparison import Scores, worst_kl
+from ggufmake.llama import memory, pin
+from ggufmake.llama.build import Build
+from ggufmake.llama.runtime import Model
+from ggufmake.run import launch
+from ggufmake.run.plan import Plan
+
+
+def _bytes(text: str) -> int:
+    try:
+        return TypeAdapter(ByteSize).validate_python(text if "," not in text else None)
+    except ValidationError:
+        raise UserError(f"{text} is not a size.", "Write one such as 6GB, 4.5GiB or 800MB.") from None
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("ggufmake pick", description=__doc__)
+    parser.add_argument("model", help="a model of the config")
+    parser.add_argument("--memory", type=_bytes, help="the most that the file and its context may need, such as 6GB")
+    parser.add_argument("--size", type=_bytes, help="the largest file, such as 4GB")
+    parser.add_argument("--kl", type=float, help="the highest mean KL divergence on any evaluation text, such as 0.05")
+    parser.add_argument("--context", type=int, help="in tokens; by default evaluation.context of the config")
+    parser.add_argument("--configfile", type=Path, action="append", default=[])
+    parser.add_argument("-j", "--cores", type=int)
+    options = parser.parse_args(arguments)
+    if options.memory is None and options.size is None and options.kl is None:
+        raise UserError("Give a limit.", f"For example: ggufmake pick {options.model} --memory 6GB, or --size, or --kl")
+    for name in ("memory", "size", "kl", "context"):
+        if (value := getattr(options, name)) is not None and not value > 0:
+            raise UserError(f"--{name} is {value}.", "Give a number above zero.")
+    return options
+
+
+class Picker:
+    """One model's candidates. Files are built and evaluated by the workflow, which keeps them for a report."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        settings = config.load(options.configfile)
+        self._options, entry = options, settings.entry(options.model)
+        self._scores: dict[str, Scores] = {}
+        build, base = Build(**settings.llama_cpp.model_dump()), self._path(paths.BASE)
+        self._make(base, *Plan(settings).quantizer_parts())
+        with Model(build, base, vocab_only=True) as model:
+            self._embeds = model.embeds
+        can_calibrate = entry.imatrix or entry.calibration_text or not self._embeds
+        self._overhead = memory.overhead(build, base, options.context or settings.evaluation.context)
+        self._sizes = {
+            quant: forecast.size(build, base, quant, bool(entry.imatrix) or quant in pin.NEED_IMATRIX)
+            for quant in search.TYPES
+            if can_calibrate or quant not in pin.NEED_IMATRIX
+        }
+
+    def _path(self, pattern: str, quant: str = "") -> Path:
+        return Path(pattern.format(model=self._options.model, quant=quant))
+
+    def _make(self, *targets: str | Path) -> None:
+        launch.make(targets, [*launch.options(self._options.configfile, self._options.cores), "--quiet", "all"])
+
+    def _measure(self, quant: str) -> Scores:
+        if quant not in self._scores:
+            console.say(f"Trying {quant} ({console.size(self._sizes[quant])})")
+            self._make(self._path(paths.EVALUATION, quant))
+            self._scores[quant] = files.read_json(self._path(paths.EVALUATION, quant))["texts"]
+            console.say(f"{quant} has a mean KL divergence of {worst_kl(self._scores[quant]):.3g}")
+        return self._scores[quant]
+
+    def _fits(self, quant: str) -> bool:
+        size, limits = self._sizes[quant], self._options
+        return bool(size <= (limits.size or math.inf) and self._overhead.total(size) <= (limits.memory or math.inf))
+
+    def _needs(self, quant: str) -> str:
+        size, total = console.size(self._sizes[quant]), console.size(self._overhead.total(self._sizes[quant]))
+        return f"is {size} and needs {total} of memory for a context of {self._overhead.context:,} tokens"
+
+    def choose(self) -> str:
+        fitting = {quant: size for quant, size in self._sizes.items() if self._fits(quant)}
+        if not fitting:
+            least = min(self._sizes, key=self._sizes.__getitem__)
+            remedy = "Raise the limit, or use a smaller model" + (" or --context." if self._options.memory else ".")
+            raise UserError(f"No type fits. The smallest, {least}, {self._needs(least)}.", remedy)
+        if self._options.kl is None:
+            return search.best(fitting, None if self._embeds else self._measure)
+        if found := search.smallest(fitting, self._measure, self._options.kl):
+            return found
+        nearest = min(self._scores, key=lambda quant: worst_kl(self._scores[quant]))
+        raise UserError(
+            f"No type within the limits has a mean KL divergence of {self._options.kl:g} or less. "
+            f"The nearest, {nearest}, has {worst_kl(self._scores[nearest]):.3g} and {self._needs(nearest)}.",
+            "Raise a limit, or set `imatrix: true` for the model, which lowers the divergence at the same size.",
+        )
+
+    def build(self, quant: str) -> Path:
+        self._make(self._path(paths.QUANT, quant))
+        return self._path(paths.QUANT, quant)
+
+    def explain(self, choice: str) -> str:
+        rows = [
+            [
+                *(quant, console.size(size), console.size(self._overhead.total(size))),
+                f"{worst_kl(self._scores[quant]):.3g}" if quant in self._scores else "",
+                "picked" if quant == choice else "" if self._fits(quant) else "too large",
+            ]
+            for quant, size in self._sizes.items()
+        ]
+        table = tabulate(rows, ["type", "size", "memory", "mean KL", ""], disable_numparse=True)
+        return f"{table}\n\nPicked {choice}. It {self._needs(choice)}."
+
+
+def main(arguments: list[str]) -> None:
+    picker = Picker(_parse(arguments))
+    choice = picker.choose()
+    file = picker.build(choice)
+    console.say(f"\n{picker.explain(choice)}")
+    print(file)

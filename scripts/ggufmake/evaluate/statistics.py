@@ -1,0 +1,43 @@
+"""Turns figures for each token into estimates with standard errors."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Values = NDArray[np.float64]
+
+# Neighbouring tokens are alike, so whatever must not overstate its certainty works on runs of them.
+RUN_LENGTH = 64
+FEWEST_RUNS = 8
+RESAMPLES = 200
+
+
+def _mean(values: Values) -> dict[str, float]:
+    return {"value": float(values.mean()), "error": float(values.std(ddof=1) / np.sqrt(len(values)))}
+
+
+def _exp_of_mean(values: Values) -> dict[str, float]:
+    mean = _mean(values)
+    value = float(np.exp(mean["value"]))
+    return {"value": value, "error": value * mean["error"]}
+
+
+def _percentile(runs: list[Values], rank: float) -> dict[str, float]:
+    draws = np.random.default_rng(0).integers(len(runs), size=(RESAMPLES, len(runs)))
+    resampled = [np.percentile(np.concatenate([runs[index] for index in draw]), rank) for draw in draws]
+    return {"value": float(np.percentile(np.concatenate(runs), rank)), "error": float(np.std(resampled, ddof=1))}
+
+
+def summarize(divergence: Values, loss: Values, reference_loss: Values, same_top: Values) -> dict[str, Any]:
+    """The means and their errors are defined as in llama-perplexity. It gives the percentile no error."""
+    runs = np.array_split(divergence, max(FEWEST_RUNS, len(divergence) // RUN_LENGTH))
+    return {
+        "kl": _mean(divergence),
+        "kl_99": _percentile(runs, 99),
+        "perplexity": _exp_of_mean(loss),
+        "reference_perplexity": _exp_of_mean(reference_loss),
+        "perplexity_ratio": _exp_of_mean(loss - reference_loss),
+        "same_top": _mean(same_top),
+        "kl_by_run": [float(f"{run.mean():.6g}") for run in runs],
+    }

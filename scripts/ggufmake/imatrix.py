@@ -1,0 +1,44 @@
+"""Stage: measures which weights matter, and records what the measurement missed."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ggufmake import console, coverage, files, manifest
+from ggufmake.llama import calibrator
+from ggufmake.llama.build import Build
+from ggufmake.llama.runtime import Model
+
+SHOWN_GAPS = 5
+
+
+def _record(build: Build, base: Path, imatrix: Path, corpus: dict[str, Any] | None, path: Path) -> dict[str, Any]:
+    found = coverage.examine(build, base, imatrix)
+    if gaps := coverage.describe(found):
+        console.say(
+            f"{imatrix.name}: its text never reached {len(gaps)} of {found['tensors']} tensors, or some of their "
+            f"experts, which will be quantized without its guidance. A longer or more varied text may reach them. "
+            f"{path} lists them all.\n  " + "\n  ".join(gaps[:SHOWN_GAPS])
+        )
+    return {"file": imatrix.name, "sha256": files.sha256(imatrix), "corpus": corpus, **found}
+
+
+def run(base: Path, corpus: Path, llama_cpp: dict[str, Any], threads: int, output: Path, record: Path) -> None:
+    """Run llama-imatrix over the corpus."""
+    build = Build(**llama_cpp, threads=threads)
+    manifest.read(base)
+    with Model(build, base, simulated=True) as model:
+        tokens, context, embeds = len(model.tokenize(corpus.read_bytes().decode())), model.context_length, model.embeds
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, output.name)
+        calibrator.calibrate(build, base, corpus, tokens, context, embeds, file)
+        source = {"file": corpus.name, "sha256": files.sha256(corpus), "tokens": tokens}
+        content = _record(build, base, file, source, record)
+        files.flush(file)
+        file.replace(output)
+    files.write_json(record, content)
+
+
+def inspect(base: Path, imatrix: Path, llama_cpp: dict[str, Any], record: Path) -> None:
+    """Check a ready-made importance matrix against the model."""
+    files.write_json(record, _record(Build(**llama_cpp), base, imatrix, None, record))

@@ -1,0 +1,109 @@
+"""Runs a model over many sequences: writing them side by side, or reading them one after another."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufmake.console import Progress
+from ggufmake.errors import UserError
+from ggufmake.llama.runtime import Model, finite, sample
+
+
+@dataclass
+class Passage:
+    """Tokens of which those before `first` are only context."""
+
+    tokens: list[int]
+    first: int
+
+    @property
+    def targets(self) -> list[int]:
+        return self.tokens[self.first :]
+
+
+@dataclass
+class _Draft:
+    passage: Passage
+    random: np.random.Generator
+    decoded: int = 0
+
+
+class BatchedModel(Model):
+    @contextmanager
+    def _session(self, length: int, sequences: int) -> Iterator[tuple[Any, Any]]:
+        cells = length * sequences
+        settings = {"n_seq_max": sequences, "kv_unified": True, "op_offload": True}
+        with self._context(cells, cells, **settings) as context:
+            batch = self._api.llama_batch_init(cells, 0, 1)
+            try:
+                yield context, batch
+            finally:
+                self._api.llama_batch_free(batch)
+
+    def _step(self, context: Any, batch: Any, rows: Sequence[tuple[int, int, int, bool]]) -> NDArray[np.float32]:
+        """Each row is a sequence, a position, a token and whether its logits are wanted. The next step reuses them."""
+        batch.n_tokens = len(rows)
+        for index, (sequence, position, token, wanted) in enumerate(rows):
+            batch.token[index], batch.pos[index], batch.logits[index] = token, position, wanted
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
+        if self._api.llama_decode(context, batch):
+            raise self._failure("llama.cpp cannot run the model")
+        shape = (sum(row[3] for row in rows), self.vocab_size)
+        logits = np.ctypeslib.as_array(self._api.llama_get_logits(context), shape)
+        if not finite(logits):
+            raise UserError(
+                "The model gives logits that are not finite.", "Use a type with more bits, or another text."
+            )
+        return logits
+
+    def _forget(self, context: Any, sequence: int) -> None:
+        self._api.llama_memory_seq_rm(self._api.llama_get_memory(context), sequence, -1, -1)
+
+    def logits(self, passages: Sequence[Passage], progress: Progress) -> Iterator[NDArray[np.float32]]:
+        """For each passage, the logits that predict its targets. Each array lasts until the next is asked for."""
+        with self._session(max(len(passage.tokens) for passage in passages), 1) as (context, batch):
+            for passage in passages:
+                rows = [(0, at, token, at + 1 >= passage.first) for at, token in enumerate(passage.tokens[:-1])]
+                yield self._step(context, batch, rows)
+                self._forget(context, 0)
+                progress.add(len(passage.targets))
+
+    def write(
+        self, openings: Iterable[list[int]], total: int, each: int, room: int, sequences: int, seed: int, label: str
+    ) -> list[Passage]:
+        """Continues openings until it has written `total` tokens: at most `each` after one, and `room` with it.
+
+        A pass over the weights serves all `sequences` at once, and one that ends gives its place to the next opening.
+        """
+        waiting, passages, progress = iter(openings), list[Passage](), Progress(label, total)
+        drafts: dict[int, _Draft] = {}
+        with self._session(room, sequences) as (context, batch):
+            while progress.done < total:
+                for place in range(sequences):
+                    promised = sum(each - len(draft.passage.targets) for draft in drafts.values())
+                    if place not in drafts and progress.done + promised < total:
+                        opening = next(waiting)
+                        drafts[place] = _Draft(
+                            Passage(list(opening), len(opening)), np.random.default_rng([seed, len(passages)])
+                        )
+                        passages.append(drafts[place].passage)
+                places = sorted(drafts)
+                rows = [
+                    (place, at, tokens[at], at + 1 == len(tokens))
+                    for place in places
+                    for tokens in [drafts[place].passage.tokens]
+                    for at in range(drafts[place].decoded, len(tokens))
+                ]
+                for place, logits in zip(places, self._step(context, batch, rows), strict=True):
+                    draft, tokens = drafts[place], drafts[place].passage.tokens
+                    draft.decoded = len(tokens)
+                    tokens.append(sample(logits, 1.0, draft.random))
+                    if self.stops(tokens[-1]) or len(tokens) >= min(room, draft.passage.first + each):
+                        self._forget(context, place)
+                        del drafts[place]
+                progress.add(len(places))
+        return passages

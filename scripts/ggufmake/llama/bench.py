@@ -1,0 +1,38 @@
+"""llama-bench's command line and output."""
+
+import json
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ggufmake.console import Progress
+from ggufmake.llama import tool
+from ggufmake.llama.build import Build
+
+
+def measure(build: Build, gguf: Path, prompt: int, generated: int, repetitions: int) -> dict[str, Any]:
+    """Tokens per second when reading a prompt and when generating, each with its standard error."""
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "model.gguf").symlink_to(gguf.absolute())  # it would split a name at a comma
+        arguments = ["-m", "model.gguf", "-p", prompt, "-n", generated, "-r", repetitions, "-t", build.threads]
+        output = tool.run(
+            build.bin("bench") / "llama-bench",
+            [*arguments, "--output", "jsonl", "--progress"],
+            Path(scratch),
+            r"run \d+/\d+",
+            Progress(f"Timing {gguf.name}", 2 * repetitions),
+            "Check that the machine has the memory to run this file.",
+        )
+    reading, writing = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
+
+    def rate(test: dict[str, Any], tokens: int) -> dict[str, float]:
+        return {"value": test["avg_ts"], "error": test["stddev_ts"] / math.sqrt(repetitions), "tokens": tokens}
+
+    return {
+        "prompt": rate(reading, prompt),
+        "generation": rate(writing, generated),
+        "repetitions": repetitions,
+        "threads": reading["n_threads"],
+        "hardware": ", ".join(filter(None, (reading["cpu_info"], reading["gpu_info"]))),
+    }

@@ -1,0 +1,93 @@
+"""Reads a text that the user names: a file or a Hub dataset's file, as plain text, JSON lines or Parquet."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from ggufmake.errors import UserError
+
+HUB_FILES = (
+    re.compile(r"hf://datasets/(?P<dataset>[^/]+/[^/@]+)(?:@(?P<revision>refs/convert/\w+|[^/]+))?/(?P<name>.+)"),
+    re.compile(
+        r"https://(?:huggingface\.co|hf\.co)/datasets/(?P<dataset>[^/]+/[^/]+)"
+        r"/(?:blob|resolve)/(?P<revision>[^/]+)/(?P<name>[^?]+)(?:\?.*)?"
+    ),
+)
+FORMS = "Name a file, or a dataset's file as hf://datasets/OWNER/NAME/PATH."
+
+
+def _on_hub(location: str) -> re.Match[str] | None:
+    return next(filter(None, (pattern.fullmatch(location) for pattern in HUB_FILES)), None)
+
+
+def local_file(location: str) -> Path | None:
+    """None for a file on the Hub."""
+    if _on_hub(location):
+        return None
+    if not Path(location).is_file():
+        raise UserError(f"The text {location} is not a file.", FORMS)
+    return Path(location)
+
+
+def public_name(location: str) -> str:
+    """What a report may say of it: a private folder's name stays out."""
+    return location.partition("?")[0] if _on_hub(location) else Path(location).name
+
+
+def read(location: str, limit: int) -> str:
+    """At most `limit` characters from its start, with plain line ends."""
+    if match := _on_hub(location):
+        from ggufmake import hub
+
+        path = hub.dataset_file(match["dataset"], unquote(match["revision"] or "main"), unquote(match["name"]))
+    else:
+        path = Path(location)
+    parts, length = [], 0
+    try:
+        for part in _parts(path):
+            parts.append(part)
+            if (length := length + len(part)) >= limit:
+                break
+        text = re.sub(r"\r\n?", "\n", "".join(parts))[:limit]
+        if "\0" in text:
+            raise ValueError("it holds binary data")
+    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        remedy = "Use UTF-8 text, or a .jsonl or .parquet file with a `text` column."
+        raise UserError(f"{location} cannot be read as text: {error}.", remedy) from None
+    return text.encode(errors="replace").decode()  # JSON can spell half of a surrogate pair
+
+
+def _parts(path: Path) -> Iterator[str]:
+    name = path.name.lower()
+    if name.endswith(".parquet"):
+        from pyarrow import parquet
+
+        with parquet.ParquetFile(path) as table:
+            yield from (_document(row) for batch in table.iter_batches(256) for row in batch.to_pylist())
+        return
+    with gzip.open(path) if name.endswith(".gz") else path.open("rb") as stream:
+        wide = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        stream.seek(0)
+        lines = io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig")
+        if name.endswith((".jsonl", ".ndjson", ".jsonl.gz", ".json.gz")):
+            yield from (_document(json.loads(line)) for line in lines if line.strip())
+        else:
+            yield from iter(lambda: lines.read(1 << 16), "")
+
+
+def _document(row: Any) -> str:
+    """The `text` column or, without one, the longest string."""
+    fields = row if isinstance(row, dict) else {"text": row}
+    strings = [value for value in fields.values() if isinstance(value, str)]
+    text = (fields["text"] or "") if "text" in fields else max(strings, key=len, default=None)
+    if not isinstance(text, str):
+        raise ValueError(f"a row has no text in its columns ({', '.join(fields)})")
+    # WikiText's rows are lines, with their own ends. Other datasets' rows are whole documents.
+    return text if not text or text.endswith("\n") else f"{text}\n\n"
