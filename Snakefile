@@ -1,7 +1,7 @@
 from ggufmake import paths
 from ggufmake.run import hooks
 from ggufmake.run.environment import CONDA, job_command
-from ggufmake.run.sizing import ALL_THREADS, Sizing
+from ggufmake.run.sizing import Sizing
 
 plan = hooks.begin(workflow)
 sizing = Sizing(workflow)

@@ -3,7 +3,9 @@ rule convert:
     input:
         paths.LLAMA_CPP.format(part="library"),
         paths.LLAMA_CPP.format(part="template"),
+        paths.WEIGHTS,
         snapshot=paths.SNAPSHOT,
+        adapter=plan.merged_adapter,
         vocab=paths.VOCAB,
         tokenizer=paths.TOKENIZER,
     output:
@@ -13,17 +15,20 @@ rule convert:
         "models/logs/{model}/convert.log",
     benchmark:
         "models/logs/{model}/convert.tsv"
-    threads: ALL_THREADS
+    conda:
+        CONDA
+    threads: sizing.threads
     resources:
-        mem_mb=4000,
+        **sizing.resources("convert"),
     params:
         settings=plan.conversion_settings,
         llama_cpp=lambda _: plan.llama_cpp,
         fingerprint=plan.fingerprint("convert"),
     shell:
         "{JOB} convert:run --log {log:q} --name {wildcards.model:q} --snapshot {input.snapshot:q}"
-        " --vocab {input.vocab:q} --tokenizer {input.tokenizer:q} --settings {params.settings:q}"
-        " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output.gguf:q}"
+        " --adapter {input.adapter:q} --vocab {input.vocab:q} --tokenizer {input.tokenizer:q}"
+        " --settings {params.settings:q} --llama_cpp {params.llama_cpp:q} --threads {threads}"
+        " --output {output.gguf:q}"
 
 
 rule name_unquantized:

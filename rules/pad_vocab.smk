@@ -1,7 +1,9 @@
 rule pad_vocab:
     """Give each row of the embedding one token."""
     input:
-        paths.SNAPSHOT,
+        paths.WEIGHTS,
+        snapshot=paths.SNAPSHOT,
+        adapter=plan.merged_adapter,
     output:
         vocab=paths.VOCAB,
         tokenizer=paths.TOKENIZER,
@@ -10,11 +12,14 @@ rule pad_vocab:
     benchmark:
         "models/logs/{model}/pad_vocab.tsv"
     priority: 50
+    localrule: True
+    conda:
+        CONDA
     threads: 1
     resources:
         mem_mb=1500,
     params:
         fingerprint=plan.fingerprint("pad_vocab"),
     shell:
-        "{JOB} pad_vocab:run --log {log:q} --snapshot {input:q} --vocab {output.vocab:q}"
-        " --tokenizer {output.tokenizer:q}"
+        "{JOB} pad_vocab:run --log {log:q} --snapshot {input.snapshot:q} --adapter {input.adapter:q}"
+        " --vocab {output.vocab:q} --tokenizer {output.tokenizer:q}"

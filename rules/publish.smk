@@ -9,7 +9,7 @@ rule assemble_publish_folder:
     input:
         [paths.LLAMA_CPP.format(part=part) for part in ("library", "template", "split")],
         [plan.each_quant(pattern) for pattern in (paths.QUANT, paths.QUANT_MANIFEST, paths.STATS, paths.SMOKE)],
-        publishing.adapter,
+        plan.lora,
     output:
         temp(STAGED_FOLDER + "/SHA256SUMS"),
     log:

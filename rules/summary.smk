@@ -4,6 +4,7 @@ rule summarize_model:
         gguf=plan.each_quant(paths.QUANT),
         stats=plan.each_quant(paths.STATS),
         smoke=plan.each_quant(paths.SMOKE),
+        lora=plan.lora,
     output:
         paths.SUMMARY,
     log:

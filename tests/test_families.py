@@ -23,7 +23,10 @@ LLAMA_3_ROPE = {
 }
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 64}
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 2e4, "short_factor": [1.5] * 8, "long_factor": [3.0] * 8}
-PHI_3_TOKENS = ["<|endoftext|>", *(AddedToken(f"<|{n}|>", special=True, rstrip=True) for n in ("a", "b", "c", "d", "end"))]
+PHI_3_TOKENS = [
+    "<|endoftext|>",
+    *(AddedToken(f"<|{n}|>", special=True, rstrip=True) for n in ("a", "b", "c", "d", "end")),
+]
 SPACES = [AddedToken("▁▁", normalized=False)]
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 

@@ -149,7 +149,9 @@ def tensor_values(built, library):
     return {name: file.data(name).tobytes() for name in file.tensors}
 
 
-@pytest.mark.parametrize("rename", ["_orig_mod.{}".format, "module.{}".format, lambda name: name.removeprefix("model.")])
+@pytest.mark.parametrize(
+    "rename", ["_orig_mod.{}".format, "module.{}".format, lambda name: name.removeprefix("model.")]
+)
 def test_names_that_a_wrapper_changed_are_put_right(rename, tidy, source, ggml_library):
     weights = load_file(source / "model.safetensors")
     save_file({rename(name): tensor.clone() for name, tensor in weights.items()}, source / "renamed.safetensors")
@@ -261,7 +263,9 @@ def test_without_a_class_in_transformers_the_logit_check_says_that_it_did_not_ru
 def sentence_model(folder, name, pooling, **settings):
     families.save(folder, name, **settings)
     kinds = {"": "Transformer", "1_Pooling": "Pooling"}
-    write_json(folder / "modules.json", [{"path": p, "type": f"sentence_transformers.models.{k}"} for p, k in kinds.items()])
+    write_json(
+        folder / "modules.json", [{"path": p, "type": f"sentence_transformers.models.{k}"} for p, k in kinds.items()]
+    )
     (folder / "1_Pooling").mkdir()
     write_json(folder / "1_Pooling/config.json", {f"pooling_mode_{mode}": True for mode in pooling})
     return folder
@@ -341,7 +345,9 @@ class TestNoCodeRuns:
         outside = shard.rename(source.with_name("marker.safetensors"))
         with editing(source / "model.safetensors.index.json") as index:
             path = str(outside) if absolute else f"../{outside.name}"
-            index["weight_map"] = {key: path if name == shard.name else name for key, name in index["weight_map"].items()}
+            index["weight_map"] = {
+                key: path if name == shard.name else name for key, name in index["weight_map"].items()
+            }
         assert "points outside its folder" in stages.refusal(source)
 
 

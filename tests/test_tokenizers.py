@@ -54,13 +54,15 @@ PRE_TOKENIZERS = {
     "bloom": [split(CLAUSE), byte_step()],
     "viking": [split(CLAUSE), EACH_DIGIT, byte_step()],
     "falcon": [pre_tokenizers.Punctuation("contiguous"), byte_step(True), pre_tokenizers.Digits(), split("[0-9]{3}")],
-    "deepseek coder": [*map(split, (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+")), EACH_DIGIT, byte_step()],
+    "deepseek coder": [
+        *map(split, (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+")),
+        EACH_DIGIT,
+        byte_step(),
+    ],
     "deepseek 3": [
         split(THREE_DIGITS),
         split("[一-龥぀-ゟ゠-ヿ]+"),
-        either(
-            r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*", SPACES
-        ),
+        either(r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*", SPACES),
         byte_step(),
     ],
 }
@@ -143,7 +145,9 @@ def test_calm2s_shape_gives_the_same_ids(tmp_path):
 def test_a_pre_tokenizer_that_llama_cpp_lacks_is_refused_with_the_smallest_text(tmp_path):
     tokenizer = trained([either(r"\p{N}{1,5}", r"\p{L}+ ?", r"[^\p{L}\p{N}]"), byte_step()], size=700)
     source = model_with(tmp_path, tokenizer)
-    text, ours, theirs = map(literal_eval, re.search(r"text (.*) is (.*) in the source and (.*) in", stages.refusal(source)).groups())
+    text, ours, theirs = map(
+        literal_eval, re.search(r"text (.*) is (.*) in the source and (.*) in", stages.refusal(source)).groups()
+    )
     assert len(text) <= 3 and tokenizer.encode(text).ids == ours != theirs
 
 
@@ -292,7 +296,9 @@ def test_a_template_reaches_the_gguf_from(place, source):
 def test_a_template_gets_the_special_tokens_that_transformers_gives_it(source):
     text = "\n  {% if true %}{{ bos_token }}{{ pad_token }}{{ turn_token }}{{ eos_token }}{% endif %}"
     extra = {"turn_token": "<|im_start|>"}
-    edit_json(source / "tokenizer_config.json", chat_template=text, pad_token="<|endoftext|>", extra_special_tokens=extra)
+    edit_json(
+        source / "tokenizer_config.json", chat_template=text, pad_token="<|endoftext|>", extra_special_tokens=extra
+    )
     assert rendered(stages.build(source)) == "\n<|endoftext|><|im_start|><|im_end|>"
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ggufmake import files
 from ggufmake.errors import UserError
-from ggufmake.source import tokenizer as source_tokenizer
 from ggufmake.source import finetuned, weights
+from ggufmake.source import tokenizer as source_tokenizer
 
 
 def filler(row: int) -> str:

@@ -40,7 +40,9 @@ class Reference:
         self.corrections: list[str] = []
         self.ignored: list[str] = []
         self.unavailable = ""
-        self._config["architectures"] = self._config.get("architectures") or support.declared_architectures(self._config)
+        self._config["architectures"] = self._config.get("architectures") or support.declared_architectures(
+            self._config
+        )
         for role in ("bos", "eos", "pad"):  # -1 and ids past the end crash transformers or the converter
             if isinstance(number := self._text.get(f"{role}_token_id"), int) and not 0 <= number < rows:
                 self._text[f"{role}_token_id"] = None
@@ -109,7 +111,9 @@ class Reference:
                 )
         self.ignored = sorted(report["unexpected_keys"])
         for name in self.ignored:
-            if (layer := LAYER.search(name)) and int(layer[1]) >= layers + self._text.get("num_nextn_predict_layers", 0):
+            if (layer := LAYER.search(name)) and int(layer[1]) >= layers + self._text.get(
+                "num_nextn_predict_layers", 0
+            ):
                 raise UserError(f"The weights have {name}, but config.json has num_hidden_layers {layers}.", DISAGREE)
         self._use_stored_values(model)
         self._unfuse_experts(model)

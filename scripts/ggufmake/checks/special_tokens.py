@@ -116,7 +116,9 @@ def check(model: Model, vocabulary: Vocabulary, stops: list[int]) -> dict[str, A
     for number in stops:
         if not model.stops(number):
             raise UserError(f"llama.cpp does not stop at {vocabulary.describe(number)}.", CHOOSE)
-    extra = [number for number in range(model.vocab_size if stops else 0) if model.stops(number) and number not in stops]
+    extra = [
+        number for number in range(model.vocab_size if stops else 0) if model.stops(number) and number not in stops
+    ]
     return {
         "bos_tokens_added": len(before),
         "eos_tokens_added": len(after),

@@ -48,5 +48,7 @@ def parameters(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         ):
             raise UserError(f"The source is already quantized: {name} is {tensor.dtype}.", USE_ORIGINAL)
         if "lora_A" in name:
-            raise UserError(f"{name} is part of an unmerged LoRA.", "Name the base model as `source` and the LoRA as `adapter`.")
+            raise UserError(
+                f"{name} is part of an unmerged LoRA.", "Name the base model as `source` and the LoRA as `adapter`."
+            )
     return kept

@@ -20,9 +20,7 @@ def candidates(conversion: Conversion, vocabulary: Vocabulary) -> list[Table]:
     if not tables:
         kind = vocabulary.definition["model"]["type"]
         kind = "SentencePiece BPE that has no byte fallback" if vocabulary.is_sentencepiece else f"{kind} like this one"
-        raise UserError(
-            f"llama.cpp has no tokenizer for a {kind}.", "Check that the tokenizer files are this model's."
-        )
+        raise UserError(f"llama.cpp has no tokenizer for a {kind}.", "Check that the tokenizer files are this model's.")
     return tables
 
 

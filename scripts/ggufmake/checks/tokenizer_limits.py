@@ -51,7 +51,11 @@ def _without_marks_or_jamo(definition: Definition) -> Definition:
     bert = next((step for step in normalizers if step["type"] == "BertNormalizer"), None)
     if not bert or not (bert["lowercase"] if bert["strip_accents"] is None else bert["strip_accents"]):
         return definition
-    lost = {"type": "Replace", "pattern": {"Regex": "\\p{M}|(?<=[\u1100-\u1112])[\u1161-\u1175][\u11a8-\u11c2]?"}, "content": ""}
+    lost = {
+        "type": "Replace",
+        "pattern": {"Regex": "\\p{M}|(?<=[\u1100-\u1112])[\u1161-\u1175][\u11a8-\u11c2]?"},
+        "content": "",
+    }
     return _normalized_by(definition, [*normalizers, lost])
 
 

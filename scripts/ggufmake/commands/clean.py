@@ -12,7 +12,8 @@ from ggufmake.run import hooks
 def _intermediates() -> Iterator[Path]:
     """Only downloads: ggufmake keeps each in a folder named after its commit."""
     for folder in paths.HUB.glob("*/" + "[0-9a-f]" * 40):
-        yield from (path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
+        weights = (path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
+        yield from (path for path in weights if path.stem != "adapter_model")  # small, and nothing stands for it
         yield from folder.glob(".cache")
     yield from Path().glob(paths.WEIGHTS.format(model="*"))
     yield from Path().glob(paths.checked("*"))

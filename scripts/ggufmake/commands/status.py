@@ -18,10 +18,9 @@ def _causes(dag: Any, job: Any) -> Iterator[str]:
     reason = dag.reason(job)
     if changed := staleness.changed(reason.params_changed.only_old, reason.params_changed.only_new):
         yield f"changed: {', '.join(changed)}"
-    elif newer := sorted(reason.updated_input - reason.updated_input_run):
-        yield f"{newer[0]} is newer"
     else:
         inherited = [cause for before in dag.dependencies[job] for cause in _causes(dag, before)]
+        inherited += [f"{path} is newer" for path in sorted(reason.updated_input - reason.updated_input_run)]
         if reason.params_changed or reason.code_changed or reason.input_changed:
             inherited.append(f"changed: the settings of {job.rule.name}")
         yield from inherited

@@ -42,7 +42,17 @@ def convert(lora: Lora, base_view: Path, folder: Path, target: Path) -> None:
     import_converter()
     _write_plain(lora, folder)
     script = str(fetch.tree() / "convert_lora_to_gguf.py")
-    sys.argv = [script, "--no-lazy", "--outtype", "f32", "--base", str(base_view), "--outfile", str(target), str(folder)]
+    sys.argv = [
+        script,
+        "--no-lazy",
+        "--outtype",
+        "f32",
+        "--base",
+        str(base_view),
+        "--outfile",
+        str(target),
+        str(folder),
+    ]
     try:
         runpy.run_path(script, run_name="__main__")
     except OSError:

@@ -277,9 +277,9 @@ def _complete_parameters(model: Any) -> None:
     writer, fields = model.gguf_writer, model.gguf_writer.kv_data[0]
     if (rope_base := model.rope_parameters.get("rope_theta")) and f"{writer.arch}.rope.freq_base" not in fields:
         writer.add_rope_freq_base(rope_base)  # llama.cpp would assume 10000
-    if writer.arch in ("gpt2", "phi2") and (width := model.hparams.get("intermediate_size") or model.hparams.get("n_inner")):
+    if writer.arch in ("gpt2", "phi2") and (
+        width := model.hparams.get("intermediate_size") or model.hparams.get("n_inner")
+    ):
         writer.add_feed_forward_length(width)
     if (model.dir_model / "modules.json").exists() and f"{writer.arch}.pooling_type" not in fields:
         model._try_set_pooling_type()
-
-

@@ -1,6 +1,7 @@
 """Renders a chat template with llama.cpp's own Jinja engine."""
 
 import json
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -22,7 +23,10 @@ def render(build: Build, model: Model, messages: list[dict[str, Any]], add_gener
         Path(scratch, "in.jinja").write_text(model.metadata("tokenizer.chat_template") or "", encoding="utf-8")
         Path(scratch, "in.json").write_text(variables_json)
         command = [str(build.bin("template") / "test-chat-template"), "--no-common", "--json", "in.json"]
-        result = subprocess.run([*command, "--output", "out", "in.jinja"], cwd=scratch, capture_output=True)
+        # A template that fails aborts the program, and ggml would then start a debugger.
+        environment = os.environ | {"GGML_NO_BACKTRACE": "1"}
+        command += ["--output", "out", "in.jinja"]
+        result = subprocess.run(command, cwd=scratch, env=environment, capture_output=True)
         if result.returncode:
             raise TemplateError(result.stderr.decode(errors="replace").rpartition("what():")[2].strip()[-600:])
         return Path(scratch, "out").read_bytes().decode(errors="replace")

@@ -12,9 +12,7 @@ from ggufmake.gguf_file import GgufFile
 from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model
 from ggufmake.publish import checksums, model_card, modelfile, parts, privacy
-from ggufmake.source import card
-
-LICENCE_FILES = ("LICEN", "NOTICE", "USE_POLICY")
+from ggufmake.source import card, selection
 
 
 def _kept(path: Path, sha256: str | None, rule: str) -> bytes:
@@ -29,7 +27,7 @@ def _legal(source: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The header of a source's model card, and its licence files."""
     commit = source["commit"]
     folder = paths.snapshot_folder(source["source"], commit) if commit else Path(source["source"])
-    names = [name for name in source["files"] if name == "README.md" or name.upper().startswith(LICENCE_FILES)]
+    names = [name for name in source["files"] if name == "README.md" or selection.LICENCE_FILES.fullmatch(name)]
     found = {name: _kept(folder / name, source["files"][name], "download") for name in names}
     return card.header(folder / "README.md") if found.pop("README.md", None) else {}, found
 

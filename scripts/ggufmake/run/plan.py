@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ggufmake import files, paths
-from ggufmake.config import Config, Source, known_type
+from ggufmake.config import Adapter, Config, Source, known_type
 from ggufmake.errors import UserError
 from ggufmake.llama import pin
 from ggufmake.run import staleness
@@ -48,6 +48,35 @@ class Plan:
 
     def revision(self, wildcards: Wildcards) -> list[str]:
         return [] if self.config.models[wildcards.model].is_folder else [paths.REVISION.format(model=wildcards.model)]
+
+    def _adapter(self, model: str) -> Adapter:
+        return self.config.models[model].adapter or fail(
+            UserError(f"{model} has no adapter.", "Name one as `adapter` in its entry.")
+        )
+
+    def adapter_setting(self, key: str) -> Callable[[Wildcards], str]:
+        return lambda wildcards: getattr(self._adapter(wildcards.model), key)
+
+    def adapter_state(self, wildcards: Wildcards) -> str:
+        return files.digest(source_state(self._adapter(wildcards.model)), staleness.code("download"))
+
+    def adapter_revision(self, wildcards: Wildcards) -> list[str]:
+        is_folder = self._adapter(wildcards.model).is_folder
+        return [] if is_folder else [paths.ADAPTER_REVISION.format(model=wildcards.model)]
+
+    def merged_adapter(self, wildcards: Wildcards) -> list[str]:
+        adapter = self.config.models[wildcards.model].adapter
+        return [paths.ADAPTER_SNAPSHOT.format(model=wildcards.model)] if adapter and adapter.merge else []
+
+    def separate_adapter(self, wildcards: Wildcards) -> str:
+        if self._adapter(wildcards.model).merge:
+            fail(UserError(f"{wildcards.model} has its adapter merged in.", "Set `merge: false` on the adapter."))
+        return paths.ADAPTER_SNAPSHOT.format(model=wildcards.model)
+
+    def lora(self, wildcards: Wildcards) -> list[str]:
+        adapter = self.config.models[wildcards.model].adapter
+        patterns = (paths.LORA, paths.LORA_MANIFEST) if adapter and not adapter.merge else ()
+        return [pattern.format(model=wildcards.model) for pattern in patterns]
 
     def imatrix(self, wildcards: Wildcards) -> list[str]:
         """The user's own file, or ours where the config asks for it or the type needs one."""
@@ -93,14 +122,16 @@ class Plan:
             case "download":
                 before, own = None, {"the source": source_state(entry)}
             case "pad_vocab":
-                before = "download"
+                merged = entry.adapter and entry.adapter.merge
+                before, own = "download", {"the adapter": source_state(self._adapter(model)) if merged else None}
             case "convert":
                 before = "pad_vocab"
                 own = {
                     "the model's settings": self._conversion_settings(model),
                     "the llama.cpp options": self.llama_cpp,
                 }
-                own["the adapter"] = source_state(entry.adapter) if entry.adapter and entry.adapter.merge else None
+            case "adapter":
+                before, own = "convert", {"the adapter": source_state(self._adapter(model))}
             case "corpus":
                 before = "convert"
                 own = {"the calibration text": [file_state(entry.calibration_text), entry.calibration_tokens]}

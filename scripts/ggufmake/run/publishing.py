@@ -15,11 +15,6 @@ class Publishing:
         # Fixed at the start of a run, so that an evaluation made during it leaves the folder stale.
         self._settings = cache(self._compute_settings)
 
-    def adapter(self, wildcards: Wildcards) -> list[str]:
-        adapter = self._config.models[wildcards.model].adapter
-        patterns = (paths.LORA, paths.LORA_MANIFEST) if adapter and not adapter.merge else ()
-        return [pattern.format(model=wildcards.model) for pattern in patterns]
-
     def settings(self, wildcards: Wildcards) -> str:
         return self._settings(wildcards.model)
 

@@ -8,8 +8,9 @@ from pathlib import Path, PurePosixPath
 from ggufmake import files
 from ggufmake.errors import UserError
 
+LICENCE_FILES = re.compile(r"(?i:LICEN[CS]E|NOTICE|USE_POLICY)([-_][A-Za-z]+)?(\.(?:txt|md|rst|pdf))?")
 SMALL_FILES = re.compile(
-    r"README\.md|LICENSE(\.\w+)?|(adapter_|generation_|tokenizer_|embedding_|hf_quant_)?config\.json"
+    rf"README\.md|{LICENCE_FILES.pattern}|(adapter_|generation_|tokenizer_|embedding_|hf_quant_)?config\.json"
     r"|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|modules|tekken)\.json|(merges|vocab)\.txt"
     r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(chat_template|additional_chat_templates/[\w-]+)\.jinja"
     r"|\d+_Pooling/config\.json|(model\.safetensors|pytorch_model\.bin)\.index\.json"

@@ -66,7 +66,9 @@ def check(source: str, folder: Path, names: Collection[str]) -> None:
 
     declared, known = declared_architectures(config), architectures()
     if not declared:
-        raise UserError(f"{source}'s config.json has no architectures or model_type.", "Use the model's own config.json.")
+        raise UserError(
+            f"{source}'s config.json has no architectures or model_type.", "Use the model's own config.json."
+        )
     if not set(declared) & set(known):
         close = nearest(str(declared[0]), known)
         raise UserError(
@@ -98,9 +100,7 @@ def check_adapter(source: str, folder: Path, names: Collection[str]) -> None:
     if (start := config.get("init_lora_weights", True)) not in (True, False, "gaussian", "eva", "orthogonal"):
         unsupported.append(f"init_lora_weights {start}")
     if unsupported:
-        raise UserError(
-            f"{source} is not a plain LoRA: its adapter_config.json has {unsupported[0]}.", MERGE_WITH_PEFT
-        )
+        raise UserError(f"{source} is not a plain LoRA: its adapter_config.json has {unsupported[0]}.", MERGE_WITH_PEFT)
 
 
 def _check_sentence_modules(source: str, folder: Path, names: Collection[str]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from ggufmake import files
+from ggufmake.source import card, selection
 from ggufmake.source.snapshot import Snapshot
 
 # These name modules, Hub kernels, other files or the folder where the model was trained.
@@ -28,16 +29,6 @@ def _cleaned(value: Any) -> Any:
     return [_cleaned(item) for item in value] if isinstance(value, list) else value
 
 
-def _model_card(path: Path) -> str:
-    """Only its YAML header enters a GGUF, and a broken one is no reason to stop."""
-    header = re.match(r"---\n(.*?)\n---", path.read_text(encoding="utf-8-sig", errors="replace"), re.DOTALL)
-    try:
-        content = yaml.safe_load(header[1]) if header else None
-    except yaml.YAMLError:
-        content = None
-    return f"---\n{yaml.safe_dump(content)}---\n" if isinstance(content, dict) else ""
-
-
 def create(snapshot: Snapshot, folder: Path) -> Path:
     os.environ["HF_HUB_OFFLINE"] = "1"
     for name in snapshot.sha256:
@@ -48,8 +39,9 @@ def create(snapshot: Snapshot, folder: Path) -> Path:
         if name.endswith(("config.json", "special_tokens_map.json")):
             copy.write_text(json.dumps(_cleaned(snapshot.json(name))))
         elif name == "README.md":
-            copy.write_text(_model_card(original), encoding="utf-8")
-        elif name.endswith((".json", ".txt", ".jinja")) and not name.startswith("LICENSE"):
+            header = card.header(original)  # nothing else of it enters a GGUF
+            copy.write_text(f"---\n{yaml.safe_dump(header)}---\n" if header else "", encoding="utf-8")
+        elif name.endswith((".json", ".txt", ".jinja")) and not selection.LICENCE_FILES.fullmatch(name):
             copy.write_text(files.read_text(original), encoding="utf-8")
         else:
             shutil.copyfile(original, copy)
