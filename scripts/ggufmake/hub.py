@@ -13,7 +13,7 @@ import httpx2
 from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_url, snapshot_download, try_to_load_from_cache
 from huggingface_hub.file_download import hf_hub_download, http_get
 from huggingface_hub.utils import build_hf_headers
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from ggufmake import console, files
 from ggufmake.errors import UserError
@@ -143,7 +143,8 @@ def _download(commit: Commit, names: list[str], folder: Path, bypass_cache: bool
         def __init__(self, *args: Any, **options: Any) -> None:
             self.counts = options.get("desc", "").startswith("Reconstructing")
             options.pop("name", None)
-            super().__init__(*args, **(options | {"mininterval": 60}))
+            options["mininterval"] = 60
+            super().__init__(*args, **options)
 
         def update(self, n: float | None = 1) -> None:
             if self.counts:

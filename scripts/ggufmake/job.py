@@ -75,7 +75,7 @@ def stop_descendants(*_: object) -> None:
 
 
 def stop_if_orphaned(*_: object) -> None:
-    host, _, run = os.environ.get(RUN_VARIABLE, "").rpartition(":")
+    host, _colon, run = os.environ.get(RUN_VARIABLE, "").rpartition(":")
     if host == os.uname().nodename:
         try:
             os.kill(int(run), 0)

@@ -3,6 +3,7 @@
 Its weights stay mapped from disk at their own precision, and are widened to float32 a few rows at a time.
 """
 
+import inspect
 import json
 import re
 from collections.abc import Sequence
@@ -63,8 +64,8 @@ class Reference:
         if model_type not in transformers.CONFIG_MAPPING:
             raise NotRun(f"transformers has no built-in class for the model type {model_type}")
         name = self._config["architectures"][0].replace("LLaMA", "Llama")
-        builder = getattr(transformers, name, None)
-        if not (isinstance(builder, type) and issubclass(builder, transformers.PreTrainedModel)):
+        builder: Any = getattr(transformers, name, None)
+        if not (inspect.isclass(builder) and issubclass(builder, transformers.PreTrainedModel)):
             raise NotRun(f"transformers has no built-in class {name}")
         experts = sum(tensor.nbytes for name, tensor in self._weights.items() if re.search(r"experts\.\d", name))
         if experts > psutil.virtual_memory().total / 2:
@@ -143,7 +144,7 @@ class Reference:
                 parameters[name].data = stored
 
     def _unfuse_experts(self, model: Any) -> None:
-        """transformers 5 holds a layer's experts in one tensor, and the converter knows them as checkpoints have them."""
+        """transformers 5 holds a layer's experts in one tensor, and the converter knows them only one by one."""
         held = model.state_dict()
         fused = any(name.endswith("experts.gate_up_proj") for name in self._weights)
         if fused and all(name in held and held[name].shape == tensor.shape for name, tensor in self._weights.items()):

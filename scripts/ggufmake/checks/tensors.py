@@ -33,7 +33,7 @@ def require_head(snapshot: Snapshot, present: bool) -> None:
     if not present and config.get("tie_word_embeddings", snapshot.text_config().get("tie_word_embeddings")) is False:
         raise UserError(
             "config.json's tie_word_embeddings is false, but the GGUF would have no lm_head.weight.",
-            "The weights lack it, or llama.cpp always ties this architecture's. Use a checkpoint that agrees with both.",
+            "The weights lack it, or llama.cpp always ties this architecture's. Use another checkpoint.",
         )
 
 

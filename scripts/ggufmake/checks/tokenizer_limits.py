@@ -39,7 +39,10 @@ def _with_space_before_every_run(definition: Definition) -> Definition:
     splitters = steps(definition["pre_tokenizer"])
     if not any(step["type"] == "Metaspace" and step["prepend_scheme"] != "never" for step in splitters):
         return definition
-    spaces = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    spaces: list[Definition] = [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]
     others = [step for step in splitters if step["type"] != "Metaspace"]
     splitter = {"type": "Sequence", "pretokenizers": others} if others else None
     return _normalized_by(definition, steps(definition["normalizer"]) + spaces) | {"pre_tokenizer": splitter}
@@ -62,7 +65,7 @@ def _without_marks_or_jamo(definition: Definition) -> Definition:
 def applying_to(vocabulary: Vocabulary) -> dict[str, Callable[[Definition], Definition]]:
     limits = {
         "llama.cpp does not apply the tokenizer's NFC normalisation: normalise text first": _without_nfc,
-        "llama.cpp matches added tokens literally, with its own rule for the spaces around them": _with_literal_added_tokens,
+        "llama.cpp matches added tokens literally, with its own rule for the spaces nearby": _with_literal_added_tokens,
         "llama.cpp's WordPiece strips Indic vowel signs and Korean vowels along with accents": _without_marks_or_jamo,
     }
     if vocabulary.is_sentencepiece:

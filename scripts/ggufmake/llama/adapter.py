@@ -18,7 +18,7 @@ from ggufmake.llama import fetch
 from ggufmake.llama.build import Build
 from ggufmake.llama.converter import import_converter
 from ggufmake.llama.runtime import Model
-from ggufmake.source.lora import Lora
+from ggufmake.source.lora import Lora, Tensors
 from ggufmake.source.weights import EMBEDDING
 
 MERGE_INSTEAD = "Set `merge: true` on the adapter."
@@ -26,7 +26,8 @@ MERGE_INSTEAD = "Set `merge: true` on the adapter."
 
 def _write_plain(lora: Lora, folder: Path) -> None:
     """The same adapter as the converter can take it: llama.cpp knows one scale, alpha / rank, for every tensor."""
-    alpha, tensors = lora.alpha or 1.0, {}
+    alpha = lora.alpha or 1.0
+    tensors: Tensors = {}
     for name, update in lora.updates.items():
         a, b = update.a.float(), update.b.float() * (update.scale / (alpha / len(update.a)))
         if update.transposed and not EMBEDDING.search(name):  # the converter transposes them, as it did the base's

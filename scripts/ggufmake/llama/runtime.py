@@ -207,7 +207,8 @@ class Model:
 
     def generate(self, prompt: Sequence[int], limit: int, temperature: float, seed: int, progress: Progress) -> Reply:
         """Raises FloatingPointError if any logit is not finite."""
-        random, pieces, stopped = np.random.default_rng(seed), [], False
+        random, stopped = np.random.default_rng(seed), False
+        pieces: list[bytes] = []
         with self._context(len(prompt) + limit, len(prompt)) as context:
             self._decode(context, prompt)
             started = time.perf_counter()

@@ -45,7 +45,7 @@ class Siblings:
         """A file moves a moment before its manifest does. One that is damaged merely has nothing to offer."""
         name = paths.manifest_of(path).name
         offered = [] if path.name == STAGED else glob.glob(f"{IN_SCRATCH}/{glob.escape(name)}")
-        for record in (*offered, paths.checked(name), paths.manifest_of(path)):
+        for record in (*offered, paths.checked(name), str(paths.manifest_of(path))):
             with suppress(OSError, UserError, KeyError, TypeError):
                 if (content := files.read_json(Path(record)))["inputs"] == inputs:
                     self._files.append((GgufFile(path, build.ggml_library()), content["tensors"]))

@@ -43,7 +43,7 @@ class Point:
 
 def _label(axes: Axes, spots: dict[str, tuple[float, float]], chosen: str) -> None:
     """Gives each name the first place that is inside the frame and clear of the markers and the names before it."""
-    taken = [Bbox.from_bounds(*(axes.transData.transform(spot) - 5), 10, 10) for spot in spots.values()]
+    taken = [Bbox.from_bounds(x - 5, y - 5, 10, 10) for x, y in axes.transData.transform(list(spots.values()))]
     frame = axes.get_window_extent()
 
     def clashes(label: Text) -> int:
@@ -84,7 +84,7 @@ def _plot(axes: Axes, points: list[Point], chosen: str, logarithmic: bool) -> No
     else:
         axes.set_ylim(0, 1.2 * max(point.value + point.error for point in points))
     axes.margins(x=0.15)
-    axes.figure.draw_without_rendering()
+    axes.figure.draw_without_rendering()  # type: ignore[union-attr]
     _label(axes, spots, chosen)
 
 

@@ -120,7 +120,7 @@ def _check_pooling(source: str, folder: Path, name: str, names: Collection[str])
         raise UserError(f"{source} lacks {name}, which modules.json names.", "Fetch it.")
     settings = read_object(folder / name)
     modes = [key.removeprefix("pooling_mode_") for key, on in settings.items() if "pooling_mode_" in key and on]
-    modes = modes or [settings.get("pooling_mode")]
+    modes = modes or [str(settings.get("pooling_mode"))]
     if len(modes) > 1 or modes[0] not in ("mean", "mean_tokens", "cls", "cls_token", "lasttoken"):
         raise UserError(
             f"{source}'s {name} pools by {' and '.join(map(str, modes))}, which llama.cpp cannot.",
