@@ -3,7 +3,6 @@
 Its weights stay mapped from disk at their own precision, and are widened to float32 a few rows at a time.
 """
 
-import inspect
 import json
 import re
 from collections.abc import Sequence
@@ -64,8 +63,8 @@ class Reference:
         if model_type not in transformers.CONFIG_MAPPING:
             raise NotRun(f"transformers has no built-in class for the model type {model_type}")
         name = self._config["architectures"][0].replace("LLaMA", "Llama")
-        builder: Any = getattr(transformers, name, None)
-        if not (inspect.isclass(builder) and issubclass(builder, transformers.PreTrainedModel)):
+        builder: Any = getattr(transformers, name, object)
+        if transformers.PreTrainedModel not in getattr(builder, "__mro__", ()):
             raise NotRun(f"transformers has no built-in class {name}")
         experts = sum(tensor.nbytes for name, tensor in self._weights.items() if re.search(r"experts\.\d", name))
         if experts > psutil.virtual_memory().total / 2:
