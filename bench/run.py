@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import sys
 import sysconfig
 import tempfile
@@ -14,6 +15,7 @@ import numpy as np
 from tabulate import tabulate
 
 import encoders
+import twin
 from ggufmake import files, paths
 from ggufmake.ggml import Ggml
 from ggufmake.gguf_file import GgufFile
@@ -110,6 +112,47 @@ class Bench:
         yield "a run with nothing to do", None, self.ggufmake()
         yield "the same through `snakemake`", None, measure(SNAKEMAKE, self.folder)
 
+    def measuring(self) -> Iterator[Row]:
+        """The steps behind a report. Stock's tools read the same text, at the same length."""
+        text = self.folder / "text.txt"
+        shutil.copyfile(fetch.tree() / "docs" / "build.md", text)
+        self.configure(evaluation={"effort": 0.25, "texts": {"text": str(text)}})
+        parts = [paths.LLAMA_CPP.format(part=part) for part in ("imatrix", "bench")]
+        self.ggufmake(self.target(paths.SUMMARY), *parts)
+        for folder in ("imatrix", "evaluation"):
+            shutil.rmtree(self.folder / paths.ROOT / folder, ignore_errors=True)
+        file, corpus = (self.folder / self.target(pattern) for pattern in (paths.QUANT, paths.CORPUS))
+        yield "corpus of 1024 tokens", None, self.ggufmake(self.target(paths.CORPUS))
+        theirs = self.stock.run("llama-imatrix", "-m", self.base, "-f", corpus, "-o", self.scratch, "--parse-special")
+        yield "its imatrix", theirs, self.ggufmake(self.target(paths.IMATRIX))
+        logits = ["--kl-divergence-base", self.scratch, "--chunks", "2"]
+        theirs = self.stock.run("llama-perplexity", "-m", self.base, "-f", text, *logits)
+        theirs.seconds += self.stock.run("llama-perplexity", "-m", file, "--kl-divergence", *logits).seconds
+        self.scratch.unlink()
+        yield "reference and KL on 1024 tokens", theirs, self.ggufmake(self.target(paths.EVALUATION))
+        theirs = self.stock.run("llama-bench", "-m", file, "-p", "128", "-n", "32", "-r", "3")
+        yield "timing with llama-bench", theirs, self.ggufmake(self.target(paths.SPEED), "--forcerun", "speed")
+        yield "the report's page", None, self.ggufmake(self.target(paths.REPORT))
+        limit = str(file.stat().st_size + 1000)
+        yield "pick, of a file that is built", None, self.ggufmake("pick", self.size, "--size", limit)
+        self.configure()
+
+    def shipping(self) -> Iterator[Row]:
+        self.ggufmake(self.target(paths.SUMMARY), paths.LLAMA_CPP.format(part="split"))
+        file, checksums = self.folder / self.target(paths.QUANT), self.target(paths.PUBLISH_CHECKSUMS)
+        yield "verify", measure(["sha256sum", file], self.folder), self.ggufmake("verify", file)
+        yield "status", None, self.ggufmake("status")
+        yield "publish folder", None, self.ggufmake(checksums)
+        megabytes = file.stat().st_size // 2_000_000
+        self.configure(split_size=f"{megabytes}MB")
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            split = [self.stock.program("llama-gguf-split"), "--split-max-size", f"{megabytes}M", file, "part"]
+            yield "the same, split and checked", measure(split, Path(scratch)), self.ggufmake(checksums)
+        self.configure()
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            yield "rebuild in an empty folder", None, measure(["ggufmake", "rebuild", file], Path(scratch))
+        yield "clean", None, self.ggufmake("clean")
+
 
 def cold_build(root: Path) -> Iterator[Row]:
     """Every part that a first quantized file needs, the template renderer of the checks included."""
@@ -137,10 +180,11 @@ def race_encoders(bench: Bench) -> None:
 
 
 def main() -> None:
-    per_model = ["convert", "quantize", "ladder", "types", "inspect"]
+    per_model = ["convert", "quantize", "ladder", "types", "inspect", "measuring", "shipping"]
     once = {"build": cold_build, "dry-run": dry_run}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"by default all: {', '.join([*once, 'encoders', *per_model])}")
+    usual = [*once, "encoders", *per_model]
+    parser.add_argument("sections", nargs="*", help=f"by default {', '.join(usual)}; twin needs 45 GB more")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--folder", type=Path, default=Path(".bench"), help="it needs 25 GB")
     options = parser.parse_args()
@@ -155,11 +199,13 @@ def main() -> None:
             table.append([model, work, str(theirs or ""), str(ours), ratio])
             print(*table[-1], sep=" | ", file=sys.stderr, flush=True)
 
-    for section in options.sections or [*once, "encoders", *per_model]:
+    for section in options.sections or usual:
         if section in once:
             record("", once[section](root))
         elif section == "encoders":
             race_encoders(benches[-1])
+        elif section == "twin":
+            print(twin.table(root), flush=True)
         elif section in per_model:
             for bench in benches:
                 record(bench.size, getattr(bench, section)())

@@ -35,6 +35,9 @@ class Stock:
             self._compile(name)
         return self._folder / "bin" / name
 
+    def run(self, name: str, *arguments: str | Path) -> Cost:
+        return measure([self.program(name), *arguments, "-t", THREADS], self._folder)
+
     def convert(self, snapshot: Path, target: Path) -> Cost:
         script = fetch.tree() / "convert_hf_to_gguf.py"
         return measure([sys.executable, script, snapshot, "--outtype", "bf16", "--outfile", target], target.parent)

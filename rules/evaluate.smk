@@ -7,7 +7,6 @@ rule passages:
     input:
         paths.LLAMA_CPP.format(part="library"),
         paths.LLAMA_CPP.format(part="template"),
-        measuring.evaluation_file,
         base=paths.BASE,
         manifest=paths.BASE_MANIFEST,
     output:

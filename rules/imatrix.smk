@@ -8,7 +8,6 @@ rule corpus:
     input:
         paths.LLAMA_CPP.format(part="library"),
         paths.LLAMA_CPP.format(part="template"),
-        measuring.calibration_file,
         base=paths.BASE,
         manifest=paths.BASE_MANIFEST,
     output:
@@ -64,7 +63,6 @@ rule inspect_imatrix:
     input:
         expand(paths.LLAMA_CPP, part=["library", "quantize"]),
         base=paths.BASE,
-        imatrix=plan.imatrix,
     output:
         paths.SUPPLIED_IMATRIX_RECORD,
     log:
@@ -80,7 +78,8 @@ rule inspect_imatrix:
     params:
         llama_cpp=lambda _: plan.llama_cpp,
         fingerprint=plan.fingerprint("imatrix"),
+        imatrix=plan.imatrix,
         supplied=plan.fingerprint("quantize"),
     shell:
-        "{JOB} imatrix:inspect --log {log:q} --base {input.base:q} --imatrix={input.imatrix:q}"
+        "{JOB} imatrix:inspect --log {log:q} --base {input.base:q} --imatrix={params.imatrix:q}"
         " --llama_cpp {params.llama_cpp:q} --record {output:q}"

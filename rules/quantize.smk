@@ -8,7 +8,7 @@ rule quantize:
         plan.quantizer_parts(),
         base=paths.BASE,
         manifest=paths.BASE_MANIFEST,
-        imatrix=plan.imatrix,
+        imatrix=plan.our_imatrix,
     output:
         gguf=temp(paths.checked(paths.QUANT)),
         manifest=temp(paths.checked(paths.QUANT_MANIFEST)),
@@ -23,10 +23,11 @@ rule quantize:
         **sizing.resources("quantize"),
         encoder_threads=sizing.encoder_threads,
     params:
+        imatrix=plan.imatrix,
         llama_cpp=lambda _: plan.quantizing_llama_cpp,
         fingerprint=plan.fingerprint("quantize"),
     shell:
-        "{JOB} quantize:run --log {log:q} --base {input.base:q} --quant {wildcards.quant} --imatrix {input.imatrix:q}"
+        "{JOB} quantize:run --log {log:q} --base {input.base:q} --quant {wildcards.quant} --imatrix {params.imatrix:q}"
         " --fast {FAST} --in_turn {sizing.in_turn} --llama_cpp {params.llama_cpp:q}"
         " --threads {resources.encoder_threads} --output {output.gguf:q}"
 

@@ -1,6 +1,7 @@
 """Runs the stages up to the unquantized GGUF without Snakemake, in forks of this process.
 
-A fork has torch and transformers imported already, and keeps the converter's own gguf package to itself.
+A fork has torch and transformers imported already, and keeps the converter's own gguf package to itself. It must
+stay on one thread: OpenMP would wait for its parent's for ever.
 """
 
 import json
@@ -61,7 +62,7 @@ class Built:
         self.tokenizer, self.gguf = self.folder / "tokenizer.json", self.folder / "model.gguf"
         self.lora = self.folder / "model-lora.gguf"
 
-    def convert(self, name="model", sabotage=None, adapter=None, merge=True, threads=1, **settings):
+    def convert(self, name="model", sabotage=None, adapter=None, merge=True, **settings):
         """`sabotage` runs first in the child, to break something there."""
 
         def stages():
@@ -74,9 +75,9 @@ class Built:
                 download.adapter(str(adapter), [], record)
             merged, tokens = [record] if adapter and merge else [], (self.vocab, self.tokenizer)
             pad_vocab.run(self.snapshot, merged, *tokens)
-            convert.run(name, self.snapshot, merged, *tokens, SETTINGS | settings, {}, threads, self.gguf)
+            convert.run(name, self.snapshot, merged, *tokens, SETTINGS | settings, {}, 1, self.gguf)
             if adapter and not merge:
-                adapter_stage.run(self.snapshot, record, *tokens, self.gguf, {}, threads, self.lora)
+                adapter_stage.run(self.snapshot, record, *tokens, self.gguf, {}, 1, self.lora)
 
         forked(stages)
         return self

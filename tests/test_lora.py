@@ -11,7 +11,6 @@ import transformers
 import families
 import stages
 from families import editing_weights
-from ggufmake import files
 from ggufmake.llama.adapter import AdaptedModel
 from ggufmake.llama.runtime import Model
 from tiny_models import edit_json
@@ -101,12 +100,6 @@ def test_tied_and_transposed_weights_merge_as_in_peft(name, settings, modules, t
         assert_gives(model, expected)
 
 
-def test_merged_bytes_do_not_depend_on_the_threads(source, tmp_path):
-    train(source, tmp_path / "adapter", **ONLY_MERGED["DoRA"])
-    digests = {files.sha256(stages.build(source, adapter=tmp_path / "adapter", threads=n).gguf) for n in (1, 2)}
-    assert len(digests) == 1
-
-
 def test_a_broken_or_foreign_adapter_is_refused_by_name(source, tmp_path):
     train(source, adapter := tmp_path / "adapter", target_modules=["q_proj"])
     wider = families.save(tmp_path / "wider", hidden_size=128)
@@ -135,5 +128,6 @@ def test_the_workflow_builds_ships_and_rebuilds_both_forms(built, tiny, hub, bui
     empty = WorkFolder(tmp_path / "empty")
     empty.use(hub)
     assert "has the same bytes" in empty.make("rebuild", lora.with_suffix(".json"), "--source", tiny)
+    assert "has the same bytes" in empty.make("rebuild", built / "models/gguf/merged.json", "-j1")
     edit_json(adapter / "adapter_config.json", lora_alpha=16)
     assert built.stale("models/gguf/merged.gguf") == {"download_adapter", "pad_vocab", "convert"}

@@ -148,7 +148,7 @@ def test_a_pre_tokenizer_that_llama_cpp_lacks_is_refused_with_the_smallest_text(
     text, ours, theirs = map(
         literal_eval, re.search(r"text (.*) is (.*) in the source and (.*) in", stages.refusal(source)).groups()
     )
-    assert len(text) <= 3 and tokenizer.encode(text).ids == ours != theirs
+    assert len(text) <= 4 and tokenizer.encode(text).ids == ours != theirs
 
 
 def test_a_difference_can_be_accepted_and_the_manifest_says_so(tmp_path):

@@ -49,7 +49,7 @@ def _contenders(width: int, types: list[str], sizes: Sizes) -> list[str]:
 def best(sizes: Sizes, measure: Measure | None) -> str:
     """The best of the types in `sizes`. It measures only two that size cannot rank, and of equals takes the smaller."""
     largest, *rivals = _contenders(*max(_widths(sizes).items()), sizes)
-    return rivals[0] if rivals and measure and not closer(measure(largest), measure(rivals[0])) else largest
+    return rivals[0] if rivals and measure is not None and not closer(measure(largest), measure(rivals[0])) else largest
 
 
 def smallest(sizes: Sizes, measure: Measure, kl: float) -> str | None:

@@ -6,7 +6,9 @@ import io
 import json
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -20,6 +22,7 @@ HUB_FILES = (
         r"/(?:blob|resolve)/(?P<revision>[^/]+)/(?P<name>[^?]+)(?:\?.*)?"
     ),
 )
+SAMPLED_ROWS = 256
 FORMS = "Name a file, or a dataset's file as hf://datasets/OWNER/NAME/PATH."
 
 
@@ -70,24 +73,27 @@ def _parts(path: Path) -> Iterator[str]:
         from pyarrow import parquet
 
         with parquet.ParquetFile(path) as table:
-            yield from (_document(row) for batch in table.iter_batches(256) for row in batch.to_pylist())
+            yield from _documents(row for batch in table.iter_batches(SAMPLED_ROWS) for row in batch.to_pylist())
         return
     with gzip.open(path) if name.endswith(".gz") else path.open("rb") as stream:
         wide = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         stream.seek(0)
         lines = io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig")
         if name.endswith((".jsonl", ".ndjson", ".jsonl.gz", ".json.gz")):
-            yield from (_document(json.loads(line)) for line in lines if line.strip())
+            yield from _documents(json.loads(line) for line in lines if line.strip())
         else:
             yield from iter(lambda: lines.read(1 << 16), "")
 
 
-def _document(row: Any) -> str:
-    """The `text` column or, without one, the longest string."""
-    fields = row if isinstance(row, dict) else {"text": row}
-    strings = [value for value in fields.values() if isinstance(value, str)]
-    text = (fields["text"] or "") if "text" in fields else max(strings, key=len, default=None)
-    if not isinstance(text, str):
-        raise ValueError(f"a row has no text in its columns ({', '.join(fields)})")
-    # WikiText's rows are lines, with their own ends. Other datasets' rows are whole documents.
-    return text if not text or text.endswith("\n") else f"{text}\n\n"
+def _documents(rows: Iterator[Any]) -> Iterator[str]:
+    """The `text` column or, without one, the column that holds the most text in the first rows."""
+    records = (row if isinstance(row, dict) else {"text": row} for row in rows)
+    first, lengths = list(islice(records, SAMPLED_ROWS)), Counter[str]()
+    for record in first:
+        lengths.update({key: len(value) for key, value in record.items() if isinstance(value, str)})
+    column = "text" if "text" in lengths else max(lengths, key=lengths.__getitem__, default="text")
+    for record in chain(first, records):
+        if column not in record or not isinstance(text := record[column] or "", str):
+            raise ValueError(f"a row has no text in its columns ({', '.join(record)})")
+        # WikiText's rows are lines, with their own ends. Other datasets' rows are whole documents.
+        yield text if not text or text.endswith("\n") else f"{text}\n\n"

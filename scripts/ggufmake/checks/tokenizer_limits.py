@@ -62,13 +62,25 @@ def _without_marks_or_jamo(definition: Definition) -> Definition:
     return _normalized_by(definition, [*normalizers, lost])
 
 
+def _with_marks_composed(definition: Definition) -> Definition:
+    """tokenizers applies a SentencePiece character map to one letter at a time if the letter and its mark are long."""
+    normalizers = steps(definition["normalizer"])
+    places = [place + 1 for place, step in enumerate(normalizers) if step["type"] == "Precompiled"]
+    if not places:
+        return definition
+    return _normalized_by(definition, [*normalizers[: places[0]], {"type": "NFC"}, *normalizers[places[0] :]])
+
+
 def applying_to(vocabulary: Vocabulary) -> dict[str, Callable[[Definition], Definition]]:
     limits = {
         "llama.cpp does not apply the tokenizer's NFC normalisation: normalise text first": _without_nfc,
         "llama.cpp matches added tokens literally, with its own rule for the spaces nearby": _with_literal_added_tokens,
         "llama.cpp's WordPiece strips Indic vowel signs and Korean vowels along with accents": _without_marks_or_jamo,
+        "llama.cpp joins kana and jamo to their marks, as SentencePiece does and tokenizers does not": (
+            _with_marks_composed
+        ),
     }
-    if vocabulary.is_sentencepiece:
+    if vocabulary.is_sentencepiece or vocabulary.definition["model"]["type"] == "Unigram":
         space = "llama.cpp's SentencePiece adds a space at the start of every text and after every special token"
         limits[space] = _with_space_before_every_run
     return {limit: edit for limit, edit in limits.items() if edit(vocabulary.definition) != vocabulary.definition}

@@ -15,8 +15,9 @@ from ggufmake.run import launch, staleness
 def _causes(dag: Any, job: Any) -> Iterator[str]:
     if not dag.needrun(job):
         return
-    reason = dag.reason(job)
-    if changed := staleness.changed(reason.params_changed.only_old, reason.params_changed.only_new):
+    # The reason holds a change of params only if Snakemake found no other cause first.
+    reason, params = dag.reason(job), dag.workflow.persistence.params_changed(job)
+    if changed := staleness.changed(params.only_old, params.only_new):
         yield f"changed: {', '.join(changed)}"
     else:
         inherited = [cause for before in dag.dependencies[job] for cause in _causes(dag, before)]

@@ -1,6 +1,7 @@
 """Finds encodings in a model's other quantized files, so that sharing them costs no scratch space at all."""
 
 import glob
+import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ def offer(file: GgufFile, inputs: dict[str, Any]) -> dict[str, str]:
     """Lets other jobs reuse a file that is still in scratch space. Returns each tensor's type and checksum."""
     tensors = {name: _entry(file, name) for name in file.tensors}
     file.release()
-    files.write_json(paths.manifest_of(file.path), {"inputs": inputs, "tensors": tensors})
+    # Not flushed, which would wait for the large file's turn at the disk. A reader skips one that is half written.
+    paths.manifest_of(file.path).write_text(json.dumps({"inputs": inputs, "tensors": tensors}))
     return tensors
 
 

@@ -1,8 +1,11 @@
 """The beginning and the end of a run."""
 
+import atexit
+import gc
 import os
 import shutil
 import textwrap
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,7 @@ workflows: list[Any] = []
 def begin(workflow: Any) -> Plan:
     """Reads the config and, before Snakemake looks at any file, takes the work folder for this run."""
     workflows.append(workflow)
+    atexit.register(gc.freeze)  # a last collection of Snakemake's objects would only delay the exit
     try:
         plan = Plan(config.load(map(Path, workflow.overwrite_configfiles or ()), workflow.config_settings.config))
     except UserError as error:
@@ -47,8 +51,16 @@ def check_disk(plan: Plan, workflow: Any) -> None:
         fail(error)
 
 
+def _cancel_timers() -> None:
+    """Snakemake's rate limiter leaves one that holds up the exit for a second."""
+    for thread in threading.enumerate():
+        if isinstance(thread, threading.Timer):
+            thread.cancel()
+
+
 def report(plan: Plan, workflow: Any) -> None:
     """Shows the summaries that were asked for or, for a bare .gguf, the target that would make one."""
+    _cancel_timers()
     for target in sorted(workflow.dag.targetjobs, key=lambda target: list(target.output)):
         if target.rule.name in ("all", "summarize_model", "summarize_file"):
             for path in target.output or target.input:
@@ -67,6 +79,7 @@ def report(plan: Plan, workflow: Any) -> None:
 
 def report_failures(workflow: Any) -> None:
     """Ends a failed run with what was built and what was not, which Snakemake's own report would bury."""
+    _cancel_timers()
     rows = []
     for done in workflow.dag.finished_jobs:
         if done.rule.name in NAMING_RULES:

@@ -15,13 +15,14 @@ SELF = "self"
 WHOLE_MACHINE = 1 << 16
 
 
-def _text_file(location: str) -> list[Path]:
-    """As an input, a missing text stops the run before any costly step."""
+def _existing(location: str) -> str:
+    """A missing text stops the run before any costly step. It is no input: Snakemake would read braces in its name."""
     try:
-        file = texts.local_file(location) if location else None
+        if location:
+            texts.local_file(location)
     except UserError as error:
         fail(error)
-    return [file] if file else []
+    return location
 
 
 def _folder(location: str) -> str:
@@ -46,19 +47,12 @@ class Measuring:
 
     def calibration_text(self, wildcards: Wildcards) -> str:
         location = self._config.models[wildcards.model].calibration_text
-        return location if location and location != SELF else ""
-
-    def calibration_file(self, wildcards: Wildcards) -> list[Path]:
-        return _text_file(self.calibration_text(wildcards))
+        return _existing(location if location and location != SELF else "")
 
     def evaluation_text(self, wildcards: Wildcards) -> str:
-        return self._locations[wildcards.text]
-
-    def evaluation_file(self, wildcards: Wildcards) -> list[Path]:
-        return _text_file(self.evaluation_text(wildcards))
+        return _existing(self._locations[wildcards.text])
 
     def evaluation_file_state(self, wildcards: Wildcards) -> str:
-        """Catches a text that is replaced by an older file."""
         return files.digest(file_state(self.evaluation_text(wildcards) or None))
 
     def imatrix_record(self, wildcards: Wildcards) -> list[str]:

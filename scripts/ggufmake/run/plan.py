@@ -85,7 +85,12 @@ class Plan:
             if not Path(setting).is_file():
                 fail(UserError(f"The imatrix {setting} of {wildcards.model} does not exist.", "Check its path."))
             return [setting]
-        needed = setting or wildcards.quant.lower() in pin.NEED_IMATRIX
+        return self.our_imatrix(wildcards)
+
+    def our_imatrix(self, wildcards: Wildcards) -> list[str]:
+        """A user's file is no input, because Snakemake would read braces in its name. The fingerprint covers it."""
+        setting = self.config.models[wildcards.model].imatrix
+        needed = not isinstance(setting, str) and (setting or wildcards.quant.lower() in pin.NEED_IMATRIX)
         return [paths.IMATRIX.format(model=wildcards.model)] if needed else []
 
     def quantizer_parts(self) -> list[str]:

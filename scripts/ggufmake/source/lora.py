@@ -76,7 +76,8 @@ class Lora:
         own_copy = any(embedding.endswith(f"{module}.weight") for module in config.get("modules_to_save") or [])
         if tied and embedding in replacements and (not own_copy or config.get("ensure_weight_tying")):
             replacements.setdefault(tied[1], replacements[embedding])
-        shapes = {name: tensor.shape for name, tensor in stored.items()} | {head: stored[embedding].shape}
+        shapes = {name: tensor.shape for name, tensor in stored.items()}
+        shapes |= {name: stored[embedding].shape for name in (head, *(tied or ())) if name not in shapes}
         for name, tensor in replacements.items():
             may_grow = int(bool(EMBEDDING.search(name) or HEAD.search(name)))
             if tensor.shape[may_grow:] != shapes[name][may_grow:]:
