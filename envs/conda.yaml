@@ -24,6 +24,7 @@ dependencies:
       - pydantic>=2.10,<3
       - pyyaml>=6
       - safetensors>=0.8
+      - scipy>=1.13
       - sentencepiece>=0.2
       - tabulate>=0.9
       - tokenizers>=0.23

@@ -16,6 +16,8 @@ rule quantize:
         "models/logs/{model}/quantize-{quant}.log",
     benchmark:
         "models/logs/{model}/quantize-{quant}.tsv"
+    wildcard_constraints:
+        quant=plan.type_pattern,
     conda:
         CONDA
     threads: sizing.quantize_threads

@@ -170,7 +170,7 @@ def test_a_unigram_tokenizer_gives_the_same_ids(tmp_path):
         vocab_size=500, special_tokens=[*CHAT_TOKENS, "<unk>"], unk_token="<unk>", show_progress=False
     )
     tokenizer.train_from_iterator(tiny_models.corpus(), trainer)
-    assert_same_ids(stages.build(model_with(tmp_path, tokenizer)), tokenizer, UNSEEN[:2])
+    assert_same_ids(stages.build(model_with(tmp_path, tokenizer)), tokenizer, ["It is 12 o'clock in 京都"])
 
 
 def test_older_tokenizer_files_give_the_same_ids(source):

@@ -1,7 +1,7 @@
 """The config's schema, and the one place that reads it."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -14,6 +14,7 @@ from pydantic import (
     ByteSize,
     Field,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -32,9 +33,9 @@ OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else 
 Words = Annotated[list[str], OneOrMany]
 
 
-def known_type(name: str) -> str:
-    if name.lower() not in pin.TYPES:
-        raise UserError(f"There is no type {name}.", nearest(name.replace("-", "_"), pin.TYPES))
+def known_type(name: str, recipes: Iterable[str] = ()) -> str:
+    if name.lower() not in (known := [*pin.TYPES, *recipes]):
+        raise UserError(f"There is no type {name}.", nearest(name.replace("-", "_"), known))
     return name.lower()
 
 
@@ -89,7 +90,52 @@ class Adapter(Source):
     merge: bool = True
 
 
+def _as_value_error(check: Callable[[str], str]) -> AfterValidator:
+    def validate(value: str) -> str:
+        try:
+            return check(value)
+        except UserError as error:
+            raise ValueError(str(error).replace("\n", " ")) from None
+
+    return AfterValidator(validate)
+
+
+def _tensor_type(name: str) -> str:
+    known = {kind.lower(): kind for kind in pin.TENSOR_TYPES}
+    if name.lower() not in known:
+        raise UserError(f"A tensor cannot have the type {name}.", nearest(name, pin.TENSOR_TYPES))
+    return known[name.lower()]
+
+
+def _recipe_name(name: str) -> str:
+    if not re.fullmatch(r"\w+(\.\d\w*)?", name, re.ASCII) or name.lower() in (*pin.TYPES, "lora"):
+        raise UserError(f"{name} cannot name a recipe.", "Use one word, such as best or 4.5gb, that is no stock type.")
+    return name.lower()
+
+
+def _no_comma(size: Any) -> Any:
+    if "," in str(size):
+        raise ValueError("Write a size without a comma, such as 4.5GB or 4500MB.")
+    return size
+
+
+Size = Annotated[ByteSize, BeforeValidator(_no_comma)]
+
+
+class Recipe(Section):
+    size: Size | None = Field(None, gt=0)
+    start: Annotated[str, _as_value_error(known_type)] | None = None
+    pin: dict[str, Annotated[str, _as_value_error(_tensor_type)]] = {}
+
+    @model_validator(mode="after")
+    def _has_a_goal(self) -> Self:
+        if not self.size and not self.start:
+            raise ValueError("A recipe needs a `size`, such as 4.5GB, or a stock type to `start` from.")
+        return self
+
+
 class ModelEntry(Source):
+    recipes: dict[Annotated[str, _as_value_error(_recipe_name)], Annotated[Recipe, _shorthand("size")]] = {}
     by_default: bool = True
     chat_template: str | None = None
     stop_tokens: Words | None = None
@@ -128,18 +174,26 @@ class Config(Section):
     fast_encoders: bool = True
     llama_cpp: LlamaCpp = LlamaCpp()
     evaluation: Evaluation = Evaluation()
-    split_size: ByteSize = Field(ByteSize(48 * 10**9), ge=10**6)
+    split_size: Size = Field(ByteSize(48 * 10**9), ge=10**6)
 
     def entry(self, model: str) -> ModelEntry:
         if model not in self.models:
             raise UserError(f"The config has no model {model}.", nearest(model, self.models))
         return self.models[model]
 
+    def quants_of(self, model: str) -> list[str]:
+        """Without the recipes that only other models have."""
+        return [quant for quant in self.quants if quant in pin.TYPES or quant in self.models[model].recipes]
+
     @field_validator("quants")
     @classmethod
-    def _types(cls, quants: list[str]) -> list[str]:
+    def _types(cls, quants: list[str], others: ValidationInfo) -> list[str]:
+        if "models" not in others.data:  # their own mistake is reported
+            return quants
+        recipes = [name for entry in others.data["models"].values() for name in entry.recipes]
         try:
-            return list(dict.fromkeys(known_type(name) for entry in quants for name in entry.replace(",", " ").split()))
+            names = (name for entry in quants for name in entry.replace(",", " ").split())
+            return list(dict.fromkeys(known_type(name, recipes) for name in names))
         except UserError as error:
             raise ValueError(str(error).replace("\n", " ")) from None
 
@@ -147,11 +201,12 @@ class Config(Section):
     @classmethod
     def _usable_names(cls, models: dict[str, ModelEntry]) -> dict[str, ModelEntry]:
         lower_case = [name.lower() for name in models]
+        suffixes = [*pin.TYPES, "lora", *(recipe for entry in models.values() for recipe in entry.recipes)]
         for name in models:
             stem, _, suffix = name.lower().rpartition("-")
             if not MODEL_NAME.fullmatch(name):
                 raise ValueError(f"{name!r} cannot name a file. Use a short name, and put the Hub id in `source`.")
-            if lower_case.count(name.lower()) > 1 or (stem in lower_case and suffix in (*pin.TYPES, "lora")):
+            if lower_case.count(name.lower()) > 1 or (stem in lower_case and suffix in suffixes):
                 raise ValueError(f"The files of {name} would collide with another model's. Rename it.")
         return models
 

@@ -1,6 +1,7 @@
 """Stage: makes the text on which an importance matrix is measured."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -47,4 +48,5 @@ def run(base: Path, location: str, tokens: int, llama_cpp: dict[str, Any], threa
             label = f"Writing the calibration text of {name}"
             passages = self_sample.write(build, base, model, openings.CALIBRATION, tokens, label)
             text = "\n\n".join(self_sample.spell(model, passage) for passage in passages)
-    files.write_text(output, text)
+    # In the form that reading gives, so that a rebuild can take this file as its text and get it back unchanged.
+    files.write_text(output, re.sub(r"\r\n?", "\n", text).replace("\0", "").lstrip("\ufeff"))

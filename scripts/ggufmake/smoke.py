@@ -30,8 +30,7 @@ def _tokens(build: Build, model: Model, prompt: dict[str, Any]) -> list[int]:
             raise UserError(f"The chat template failed: {error}", "Use a `text` prompt.") from None
     else:
         raise UserError("A `chat` prompt needs a chat template.", "Give the model a `chat_template`, or use `text`.")
-    tokens = model.tokenize(text)
-    return [model.bos, *tokens] if model.adds_bos and tokens[:1] != [model.bos] else tokens
+    return model.prompt_tokens(text)
 
 
 def _reply(build: Build, model: Model, name: str, prompt: dict[str, Any]) -> dict[str, Any]:

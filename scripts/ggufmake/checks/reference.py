@@ -36,7 +36,7 @@ class Reference:
         self._path, self._weights = view / "config.json", weights
         self._config = json.loads(self._path.read_text())
         self._text = self._config.get("text_config") or self._config
-        self._model: Any = None
+        self.model: Any = None
         self.corrections: list[str] = []
         self.ignored: list[str] = []
         self.unavailable = ""
@@ -118,7 +118,7 @@ class Reference:
         self._use_stored_values(model)
         self._unfuse_experts(model)
         self._complete_tied_weights(model)
-        self._model = model.eval()
+        self.model = model.eval()
 
     def _value_that_fits(self, model: Any, key: str, mismatches: Any) -> int | None:
         concerned = "[kv]_proj" if key == "num_key_value_heads" else "experts" if "moe" in key else "mlp|intermediate"
@@ -169,20 +169,20 @@ class Reference:
         """Whether a tensor that llama.cpp has no place for can be left out: it is a buffer, or another task's head."""
         if name not in self.ignored or re.search("scale|zero", name):
             return False
-        in_trunk = name.startswith(f"{self._model.base_model_prefix}.") or LAYER.search(name)
+        in_trunk = name.startswith(f"{self.model.base_model_prefix}.") or LAYER.search(name)
         return not (in_trunk and name.endswith((".weight", ".bias")))
 
     def sliding_window(self) -> int | None:
-        config = self._model.config.get_text_config()
+        config = self.model.config.get_text_config()
         slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
         return getattr(config, "sliding_window", None) if slides else None
 
     def outputs(self, tokens: Sequence[int], embeds: bool) -> NDArray[np.float32]:
-        if self._model is None:
+        if self.model is None:
             raise NotRun(self.unavailable)
-        _compute_in_float32(self._model)
+        _compute_in_float32(self.model)
         with torch.no_grad():
-            ids, model = torch.tensor([tokens]), self._model
+            ids, model = torch.tensor([tokens]), self.model
             if embeds:
                 result = model.base_model(ids).last_hidden_state
             elif model is model.base_model:  # saved without its head, which llama.cpp takes to be tied

@@ -41,8 +41,15 @@ class Comparison:
         return Tokenizer.from_str(json.dumps(definition))
 
     def differs(self, model: Model, text: str) -> bool:
-        ids = model.tokenize(text)
-        return ids != self._exact(text) and ids != self._limited.encode(text, add_special_tokens=False).ids
+        ids = self._key(model.tokenize(text))
+        return ids != self._key(self._exact(text)) and ids != self._key(self._limited_ids(text))
+
+    def _limited_ids(self, text: str) -> list[int]:
+        return list(self._limited.encode(text, add_special_tokens=False).ids)
+
+    def _key(self, ids: list[int]) -> list[int]:
+        """To a Unigram, the same pieces in another order are a tie, which only the rounding of a sum breaks."""
+        return sorted(ids) if self.vocabulary.definition["model"]["type"] == "Unigram" else ids
 
     def wrong_probes(self, model: Model) -> Iterator[str]:
         return (text for text in self.probes if self.differs(model, text))
@@ -76,6 +83,9 @@ class Comparison:
             edited = self._edited([edit])
             if texts := [text for text in affected if edited.encode(text, add_special_tokens=False).ids != exact(text)]:
                 met.append(f"{limit} (as in {min(texts, key=len)[:60]!r})")
+        tied = [text for text in affected if model.tokenize(text) != self._limited_ids(text)]
+        if tied := [text for text in tied if not self.differs(model, text)]:
+            met.append(f"llama.cpp breaks a Unigram's ties in another order (as in {min(tied, key=len)[:60]!r})")
         return met
 
 

@@ -17,6 +17,7 @@ def _intermediates() -> Iterator[Path]:
         yield from folder.glob(".cache")
     yield from Path().glob(paths.WEIGHTS.format(model="*"))
     yield from Path().glob(paths.checked("*"))
+    yield from paths.DRAFTS.glob("*")
 
 
 def _source_folders(settings: config.Config) -> list[Path]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ggufmake import config, console, files, manifest, paths
+from ggufmake import config, console, corpus, files, manifest, paths
 from ggufmake.errors import UserError
 from ggufmake.run import launch
 
@@ -27,17 +27,17 @@ def _source(recorded: Record, given: Path | None, origin: Path, option: str) -> 
     )
 
 
-def _imatrix(recorded: Record, given: Path | None, origin: Path) -> str:
-    """A copy under its recorded name, because the name enters the bytes."""
+def _kept(what: str, recorded: Record, given: Path | None, origin: Path) -> str:
+    """A copy of an input that varies with the CPU, under its recorded name, which may enter the bytes."""
     name = Path(recorded["file"]).name
     places = [given] if given else [origin.parent / name, origin.parent / ".." / "imatrix" / name]
     found = next((place for place in places if place.is_file()), None)
     if not found:
-        raise UserError(f"The file was made with the imatrix {name}, which is not here.", "Name it with --imatrix.")
+        raise UserError(f"The file was made with the {what} {name}, which is not here.", f"Name it with --{what}.")
     if (digest := files.sha256(found)) != recorded["sha256"]:
         raise UserError(
-            f"The imatrix {found} differs: its SHA-256 is {digest}, and the manifest says {recorded['sha256']}.",
-            "Name the original with --imatrix. One that is made again varies with the CPU.",
+            f"The {what} {found} differs: its SHA-256 is {digest}, and the manifest says {recorded['sha256']}.",
+            f"Name the original with --{what}. One that is made again varies with the CPU.",
         )
     copy = paths.WORK / "inputs" / digest[:16] / name
     if not copy.exists():
@@ -68,6 +68,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--source", type=Path, help="the model's folder, if it has moved")
     parser.add_argument("--adapter", type=Path, help="the adapter's folder, if it has moved")
     parser.add_argument("--imatrix", type=Path, help="the imatrix, if it is not with the manifest")
+    parser.add_argument("--corpus", type=Path, help="a recipe's calibration corpus, if it is not with the manifest")
     options, rest = parser.parse_known_args(arguments)
     origin = paths.manifest_of(options.manifest) if options.manifest.suffix == ".gguf" else options.manifest
     record = manifest.load(origin)
@@ -78,7 +79,13 @@ def main(arguments: list[str]) -> None:
         entry["adapter"] = _source(adapter, options.adapter, origin, "--adapter") | {"merge": adapter["merge"]}
         snapshots["adapter"] = paths.ADAPTER_SNAPSHOT.format(model=model)
     if inputs.get("imatrix"):
-        entry["imatrix"] = _imatrix(inputs["imatrix"], options.imatrix, origin)
+        entry["imatrix"] = _kept("imatrix", inputs["imatrix"], options.imatrix, origin)
+    if recipe := record.get("recipe"):
+        entry["recipes"] = {record["type"]: {key: recipe[key] for key in config.Recipe.model_fields}}
+        # No text has more tokens than this, so the whole of it is used.
+        entry |= {"calibration_text": _kept("corpus", inputs["corpus"], options.corpus, origin)}
+        entry |= {"calibration_tokens": corpus.MOST_CHARACTERS}
+        rest = ["-j", str(int(inputs["threads"])), *rest]
     # A manifest may be anyone's, and a cmake option can name a program to run. These cannot.
     switches = [option for option in record["llama_cpp"]["cmake_options"] if config.SWITCH.fullmatch(option)]
     rest += launch.as_options({"models": {model: entry}, "llama_cpp": {"cmake_options": switches}})

@@ -41,7 +41,8 @@ def _targets(settings: config.Config) -> list[Path]:
     wanted: dict[str, bool] = {}
     for model, entry in settings.models.items():
         names = {path.stem.rpartition("-")[2] for path in Path(paths.BASE).parent.glob("*.gguf")}
-        quants = dict.fromkeys([*settings.quants, *sorted(name for name in names if name.lower() in pin.TYPES)])
+        known = sorted(name for name in names if name.lower() in pin.TYPES or name.lower() in entry.recipes)
+        quants = dict.fromkeys([*settings.quants_of(model), *known])
         wanted[paths.BASE.format(model=model)] = entry.by_default
         for quant in quants:
             wanted[paths.QUANT.format(model=model, quant=quant)] = entry.by_default and quant in settings.quants

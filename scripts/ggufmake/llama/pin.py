@@ -16,5 +16,11 @@ TYPES = {
     "f16": 16.0, "bf16": 16.0, "f32": 32.0, "copy": 16.0,
 }  # fmt: skip
 
+# The types that one tensor can be given, as ggml spells them.
+TENSOR_TYPES = (
+    "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_xs", "iq4_nl", "q2_K", "q3_K", "q4_K",
+    "q5_K", "q6_K", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "f16", "bf16", "f32",
+)  # fmt: skip
+
 # llama-quantize refuses these without an importance matrix.
 NEED_IMATRIX = {"iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s"}

@@ -3,13 +3,14 @@
 import re
 import signal
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ggufmake import files
 from ggufmake.errors import UserError
+from ggufmake.gguf_file import GgufFile
 from ggufmake.llama.build import LIBRARY_SUFFIX, Build
 
 TENSOR = re.compile(r"^\[ *\d+/ *\d+\] (\S+) +- \[.*?\], type = +(\w+), size = .*?(?:\((\w+)\))?$", re.MULTILINE)
@@ -27,6 +28,13 @@ class Quantizer:
     build: Build
     quant: str
     imatrix: Path | None = None
+    types: Mapping[str, str] | None = None  # must be complete: one override shifts the stock types of later layers
+
+    @staticmethod
+    def changeable(build: Build, source: GgufFile) -> list[str]:
+        """The tensors that llama-quantize quantizes."""
+        planned = Quantizer(build, "q8_0").plan(source.path).types
+        return [name for name, tensor in source.tensors.items() if planned[name] != tensor.type]
 
     def ggml_library(self) -> Path | None:
         """The library that does this program's arithmetic. A static build has none."""
@@ -55,7 +63,9 @@ class Quantizer:
 
     def _run(self, arguments: list[str], on_tensor: Callable[[str], None]) -> str:
         imatrix = ["--imatrix", str(self.imatrix)] if self.imatrix else []
-        command, lines = [str(self.build.quantizer()), *imatrix, *arguments], []
+        overrides = [f"^{re.escape(name)}$={kind}" for name, kind in (self.types or {}).items()]
+        options = [*imatrix, *(word for override in overrides for word in ("--tensor-type", override))]
+        command, lines = [str(self.build.quantizer()), *options, *arguments], []
         with subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, errors="replace"
         ) as process:

@@ -35,16 +35,16 @@ def _legal(source: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
 def _calibration(name: str, records: list[dict[str, Any]], settings: dict[str, Any]) -> dict[str, bytes]:
     """What varies with the CPU, for a rebuild to reuse. The records come to name the copy that is shipped."""
     uses = [use for record in records if (use := record["inputs"]["imatrix"])]
+    own, corpus = settings["own_imatrix"], Path(paths.CORPUS.format(model=name))
+    needs_corpus = (uses and not own) or any("recipe" in record for record in records)
+    sampled = {corpus.name: _kept(corpus, None, "corpus")} if needs_corpus and not settings["own_text"] else {}
     if not uses:
-        return {}
-    own = settings["own_imatrix"]
+        return sampled
     imatrix = _kept(Path(own or paths.IMATRIX.format(model=name)), uses[0]["sha256"], "quantize")
     if own:
         imatrix = privacy.public_imatrix(imatrix)
         for use in uses:
             use["sha256"] = hashlib.sha256(imatrix).hexdigest()
-    corpus = Path(paths.CORPUS.format(model=name))
-    sampled = {} if own or settings["own_text"] else {corpus.name: _kept(corpus, None, "corpus")}
     return {uses[0]["file"]: imatrix, **sampled}
 
 

@@ -12,6 +12,7 @@ from tabulate import tabulate
 
 from ggufmake import console, files, paths, summary
 from ggufmake.publish import checksums, modelfile
+from ggufmake.report.tables import estimate
 
 CARRIED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 
@@ -128,6 +129,20 @@ def _files(release: Release) -> Iterator[str]:
         yield f"{_code(release.lora['file'])} is a LoRA adapter for them, from {_origin(release.lora['adapter'])}."
 
 
+def _quality(release: Release) -> Iterator[str]:
+    evaluated = [(file.record["type"].upper(), file.evaluation["texts"]) for file in release.files if file.evaluation]
+    keys = {"kl": 1, "kl_99": 1, "perplexity": 1, "same_top": 100}
+    rows = [
+        [kind, _code(text), str(score["text"]["tokens"]), *(str(estimate(score[key], keys[key])) for key in keys)]
+        for kind, texts in evaluated
+        for text, score in texts.items()
+    ]
+    if rows:
+        yield "## Distance from the unquantized model"
+        yield _table(["type", "text", "tokens", "mean KL", "99% KL", "perplexity", "same top token, %"], rows)
+        yield "Each ± is one standard error."
+
+
 def _usage(release: Release) -> Iterator[str]:
     yield "## Use"
     server = ["llama-server", "-m", release.files[0].entry_point, *(["--embeddings"] if release.embeds else [])]
@@ -158,10 +173,13 @@ def _provenance(release: Release) -> Iterator[str]:
         "The `.json` beside each file is its manifest: `ggufmake verify FILE` checks the file against it, "
         "and `ggufmake rebuild MANIFEST` makes the same bytes again."
     )
+    for file in release.files:
+        if recipe := file.record.get("recipe"):
+            yield f"{_code(file.record['file'])} is tuned by running the model. {recipe['reproducibility']}"
     if release.calibration:
         yield f"A rebuild reuses what varies with the CPU: {', '.join(map(_code, release.calibration))}."
 
 
 def compose(release: Release) -> str:
-    sections = (_introduction, _files, _usage, _trials, _provenance)
+    sections = (_introduction, _files, _quality, _usage, _trials, _provenance)
     return "\n\n".join([_metadata(release), *(part for section in sections for part in section(release))]) + "\n"

@@ -10,9 +10,11 @@ from ggufmake import console, files, manifest, paths
 from ggufmake.errors import UserError
 from ggufmake.gguf_file import GgufFile
 from ggufmake.llama.build import Build
-from ggufmake.llama.quantizer import Plan, Quantizer
+from ggufmake.llama.quantizer import Quantizer
 from ggufmake.llama.runtime import Model, finite
 from ggufmake.quantize import sharing, staging
+
+INHERITED = ("model", "source", "adapter", "llama_cpp", "packages", "settings")
 
 
 def run(
@@ -59,14 +61,11 @@ def run(
             tensors = sharing.offer(result, inputs)
             turn.close()
             staged.unlink(missing_ok=True)
-            _check(result, source, plan, replace(build, threads=1))
+            content = checked(result, source, plan.types, replace(build, threads=1), origin)
         routes = {route: list(ready.values()).count(route) for route in (staging.ENCODED, staging.REUSED)}
-        inherited = ("model", "source", "adapter", "llama_cpp", "packages", "settings")
-        content = {
-            **{key: origin[key] for key in inherited if key in origin},
+        content |= {
             "type": quantizer.quant,
             "inputs": inputs,
-            "checks": origin["checks"] | {"quantized": {"result": "passed", "tensors": len(tensors)}},
             "work": routes | {"left_to_llama_quantize": len(remaining)},
             "fallbacks": plan.fallbacks,
             "tensors": tensors,
@@ -74,12 +73,17 @@ def run(
         manifest.hand_over(file, sha256.result(), output, content)
 
 
-def _check(result: GgufFile, source: GgufFile, plan: Plan, build: Build) -> None:
+def checked(
+    result: GgufFile, source: GgufFile, types: dict[str, str], build: Build, origin: dict[str, Any]
+) -> dict[str, Any]:
+    """Checks a quantized file. Returns what its manifest inherits from the unquantized file's, and the result."""
     remedy = "Choose another type. If this one works with `fast_encoders: false`, report the fault."
     for name, original in source.tensors.items():
         tensor = result.tensors.get(name)
-        if not tensor or (tensor.type, tensor.shape) != (plan.types.get(name), original.shape):
+        if not tensor or (tensor.type, tensor.shape) != (types.get(name), original.shape):
             raise UserError(f"{result.path.name} does not hold {name} as planned.", remedy)
     with Model(build, result.path) as model:
         if not finite(model.outputs(model.tokenize("Hello there", add_special=True)[:2])):
             raise UserError(f"{result.path.name} gives logits that are not finite.", remedy)
+    inherited = {key: origin[key] for key in INHERITED if key in origin}
+    return inherited | {"checks": origin["checks"] | {"quantized": {"result": "passed", "tensors": len(types)}}}

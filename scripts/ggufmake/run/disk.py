@@ -49,7 +49,7 @@ def _linkable(commit: dict[str, Any], name: str) -> bool:
 def require_space(config: Config, jobs: Iterable[Any], overlapping: int) -> None:
     work: dict[str, list[Any]] = {}
     for job in jobs:
-        if job.rule.name in ("resolve_revision", "download", "convert", "quantize"):
+        if job.rule.name in ("resolve_revision", "download", "convert", "quantize", "tune"):
             work.setdefault(job.wildcards.model, []).append(job)
     needs = {"downloads": 0.0, "unquantized files": 0.0, "quantized files": 0.0}
     scratch: list[float] = []
@@ -69,8 +69,10 @@ def require_space(config: Config, jobs: Iterable[Any], overlapping: int) -> None
                     size_of(paths.BASE.format(model=model)),
                     0,
                 )
-            elif job.rule.name == "quantize":
-                size = parameters * pin.TYPES[job.wildcards.quant.lower()] / 8
+            elif job.rule.name in ("quantize", "tune"):
+                recipe = config.models[model].recipes.get(quant := job.wildcards.quant.lower())
+                bits = pin.TYPES[(recipe.start or "f16") if recipe else quant]
+                size = min(recipe.size, weights) if recipe and recipe.size else parameters * bits / 8
                 kind, old, copies = (
                     "quantized files",
                     size_of(paths.QUANT.format(**job.wildcards)),

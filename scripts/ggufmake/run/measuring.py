@@ -60,5 +60,5 @@ class Measuring:
         setting = self._config.models[wildcards.model].imatrix
         if isinstance(setting, str):
             return [paths.SUPPLIED_IMATRIX_RECORD.format(model=wildcards.model)]
-        used = setting or pin.NEED_IMATRIX.intersection(self._config.quants)
+        used = (pin.TYPES.keys() if setting else pin.NEED_IMATRIX) & {*self._config.quants}
         return [paths.IMATRIX_RECORD.format(model=wildcards.model)] if used else []

@@ -28,8 +28,13 @@ class Plan:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.model_pattern = "|".join(map(re.escape, config.models))
-        self.quant_pattern = f"(?i:{'|'.join(pin.TYPES)})"
-        self.default_models = [name for name, entry in config.models.items() if entry.by_default]
+        recipes = sorted({re.escape(name) for entry in config.models.values() for name in entry.recipes})
+        self.type_pattern = f"(?i:{'|'.join(pin.TYPES)})"
+        self.recipe_pattern = f"(?i:{'|'.join(recipes or ['(?!)'])})"
+        self.quant_pattern = f"(?:{self.type_pattern}|{self.recipe_pattern})"
+        self.default_models = [
+            name for name, entry in config.models.items() if entry.by_default and config.quants_of(name)
+        ]
         self.llama_cpp = json.dumps(config.llama_cpp.model_dump(exclude={"path"}))
         self.quantizing_llama_cpp = json.dumps(config.llama_cpp.model_dump())
         self._influences = cache(self._find_influences)
@@ -93,6 +98,12 @@ class Plan:
         needed = not isinstance(setting, str) and (setting or wildcards.quant.lower() in pin.NEED_IMATRIX)
         return [paths.IMATRIX.format(model=wildcards.model)] if needed else []
 
+    def recipe(self, wildcards: Wildcards) -> str:
+        recipes = self.config.models[wildcards.model].recipes
+        if wildcards.quant.lower() not in recipes:
+            fail(UserError(f"{wildcards.model} has no recipe {wildcards.quant}.", "Add it under the model's `recipes`."))
+        return recipes[wildcards.quant.lower()].model_dump_json()
+
     def quantizer_parts(self) -> list[str]:
         parts = ["library"] if self.config.llama_cpp.path else ["library", "quantize"]
         return [paths.LLAMA_CPP.format(part=part) for part in parts]
@@ -101,8 +112,12 @@ class Plan:
         """The path for the type that a target names, or else for every configured type."""
         return lambda wildcards: [
             pattern.format(model=wildcards.model, quant=quant)
-            for quant in ([wildcards.quant] if "quant" in dict(wildcards.items()) else self.config.quants)
+            for quant in ([wildcards.quant] if "quant" in dict(wildcards.items()) else self._quants(wildcards.model))
         ]
+
+    def _quants(self, model: str) -> list[str]:
+        remedy = "Add a stock type to `quants`, or one of those recipes to the model."
+        return self.config.quants_of(model) or fail(UserError(f"`quants` lists no type that {model} has.", remedy))
 
     def fingerprint(self, stage: str, after: str | None = None) -> Callable[[Wildcards], str]:
         """Covers the stage's code and settings, and those of each stage before it.
@@ -111,17 +126,20 @@ class Plan:
         """
 
         def compute(wildcards: Wildcards) -> str:
-            needs_imatrix = wildcards.get("quant", "").lower() in pin.NEED_IMATRIX
-            return staleness.fingerprint(self._influences(stage, wildcards.get("model"), needs_imatrix, after))
+            quant = wildcards.get("quant", "").lower()
+            return staleness.fingerprint(self._influences(stage, wildcards.get("model"), quant, after))
 
         return compute
 
-    def _find_influences(self, stage: str, model: str, needs_imatrix: bool, after: str | None = None) -> dict[str, str]:
+    def _find_influences(self, stage: str, model: str, quant: str, after: str | None = None) -> dict[str, str]:
         """A digest of each thing that decides the stage's result, under the name that `ggufmake status` gives it."""
         influences = {f"the {stage} code": staleness.code(stage)}
         if stage.startswith("llama."):
             return influences
         entry = self.config.models[model]
+        if stage == "quantize" and quant in entry.recipes:
+            recipe = {"the recipe": files.digest(entry.recipes[quant].model_dump_json())}
+            return self._influences("recipe.tune", model, "", "corpus") | recipe
         own: dict[str, Any] = {}
         match stage:
             case "download":
@@ -143,14 +161,15 @@ class Plan:
             case "imatrix":
                 before = "corpus"
             case "quantize":
-                is_ours = (entry.imatrix or needs_imatrix) and not isinstance(entry.imatrix, str)
+                is_ours = (entry.imatrix or quant in pin.NEED_IMATRIX) and not isinstance(entry.imatrix, str)
                 before = "imatrix" if is_ours else "convert"
                 imatrix = file_state(entry.imatrix) if isinstance(entry.imatrix, str) else bool(is_ours)
                 own = {"your llama.cpp": self._own_quantizer_state(), "the imatrix": imatrix}
             case _:
                 before = after or "quantize"
         influences |= {name: files.digest(value) for name, value in own.items()}
-        return (self._influences(before, model, needs_imatrix) if before else {}) | influences
+        # Only the steps from quantizing on depend on the type, so the others are worked out once for each model.
+        return (self._influences(before, model, quant if before == "quantize" else "") if before else {}) | influences
 
     def _own_quantizer_state(self) -> Any:
         if not self.config.llama_cpp.path:
@@ -183,7 +202,7 @@ class Plan:
         try:
             self.config.entry(model)
             if quant:
-                known_type(quant)
+                known_type(quant, self.config.models[model].recipes)
             examples = (pattern.format(model=model, quant="q4_k_m") for pattern in (paths.QUANT, paths.SUMMARY))
             raise UserError(f"No rule makes {wildcards.name}.", f"Targets look like {' or '.join(examples)}.")
         except UserError as error:

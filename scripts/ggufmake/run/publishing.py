@@ -20,7 +20,7 @@ class Publishing:
 
     def _compute_settings(self, model: str) -> str:
         """Evaluations are params, not inputs: a new one is picked up, and a missing or stale one is not made."""
-        entry, quants = self._config.models[model], self._config.quants
+        entry, quants = self._config.models[model], self._config.quants_of(model)
         evaluations = [Path(paths.EVALUATION.format(model=model, quant=quant)) for quant in quants]
         settings = {
             "quants": quants,

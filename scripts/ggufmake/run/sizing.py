@@ -35,6 +35,7 @@ APPETITES = {
     "copy": Appetite(COMPILER_MB, 0.05, 1, 2),
     "run briefly": Appetite(COMPILER_MB, 1.2, 0, 10),
     "run at length": Appetite(3000, 1.4, 0.5, 120),
+    "tune": Appetite(3000, 1.4, 1.5, 60),
 }
 
 

@@ -1,0 +1,65 @@
+"""Gets a model and its calibration text ready to run in torch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ggufmake import merge
+from ggufmake.checks import tensors
+from ggufmake.checks.reference import Reference
+from ggufmake.errors import UserError
+from ggufmake.ggml import Ggml
+from ggufmake.gguf_file import GgufFile
+from ggufmake.llama.build import Build
+from ggufmake.llama.quantizer import Quantizer
+from ggufmake.llama.runtime import Model
+from ggufmake.recipe.network import USE_STOCK, Network
+from ggufmake.recipe.rounding import Metric
+from ggufmake.source import finetuned, view, weights
+from ggufmake.source.lora import Lora
+
+CHUNK, BATCH, FEWEST_BATCHES = 512, 2, 4
+
+
+def load(
+    build: Build, snapshot: Path, adapter: list[Path], base: Path, corpus: Path, scratch: Path
+) -> tuple[Network, Tensor]:
+    """The network, and the corpus as batches of sequences of tokens."""
+    torch.set_num_threads(build.threads)
+    torch.set_grad_enabled(False)
+    with Model(build, base, simulated=True) as model:
+        tokens, rows = model.tokenize(corpus.read_bytes().decode()), model.vocab_size
+        length = min(CHUNK, model.context_length or CHUNK, len(tokens) // (BATCH * FEWEST_BATCHES))
+        batches = torch.tensor(tokens[: len(tokens) - len(tokens) % (BATCH * length)]).view(-1, BATCH, length)
+        if model.adds_bos:
+            batches[:, :, 0] = model.bos
+    source, merged = finetuned.load(snapshot, adapter)
+    parameters = tensors.parameters(weights.tensors(source))
+    if merged:
+        parameters = merge.merged(parameters, Lora.read(merged, source, parameters), scratch)
+    reference = Reference(view.create(source, scratch / "view"), parameters, rows)
+    if reference.unavailable:
+        raise UserError(f"A recipe runs the model in transformers, and {reference.unavailable}.", USE_STOCK)
+    file, library = GgufFile(base, build.ggml_library()), Ggml(build.ggml_library())
+    return Network(reference.model, file, library, Quantizer.changeable(build, file), batches[0]), batches
+
+
+def product(left: Sequence[Tensor], right: Sequence[Tensor], shares: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """The weighted sum, over all tokens, of the outer products of two vectors. The shares add up to 1."""
+    total = torch.zeros(left[0].shape[-1], right[0].shape[-1])
+    for start in range(0, len(left), 4):
+        a, b, share = (torch.cat(list(each[start : start + 4])).flatten(0, 1) for each in (left, right, shares))
+        total += (a * share[:, None]).to(dtype).T @ b.to(dtype)
+    return total
+
+
+def moments(inputs: Sequence[Tensor], shares: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor, int]:
+    """The arguments of a Metric."""
+    mean = sum(share.flatten() @ given.flatten(0, 1).float() for given, share in zip(inputs, shares, strict=True))
+    return product(inputs, inputs, shares, dtype), torch.as_tensor(mean), sum(share.numel() for share in shares)
+
+
+def metric(inputs: Sequence[Tensor], shares: Sequence[Tensor], dtype: torch.dtype) -> Metric:
+    return Metric(*moments(inputs, shares, dtype))

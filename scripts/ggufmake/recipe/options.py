@@ -1,0 +1,67 @@
+"""Stage: lists the types that a recipe allows each tensor, and refuses at once a recipe that cannot be met."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from ggufmake import console, encoders, files, forecast
+from ggufmake.errors import UserError
+from ggufmake.ggml import Ggml
+from ggufmake.gguf_file import GgufFile
+from ggufmake.llama.build import Build
+from ggufmake.llama.quantizer import Quantizer
+
+ALIGNMENT = 32
+CANDIDATES = sorted(encoders.TYPES | {"f16"})
+
+
+def candidates(ggml: Ggml, width: int) -> list[str]:
+    return [kind for kind in CANDIDATES if width % ggml.block_size(kind) == 0]
+
+
+def _pinned(base: GgufFile, ggml: Ggml, names: list[str], pins: dict[str, str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for pattern, kind in pins.items():
+        matches = [name for name in names if any(fnmatchcase(name, pattern.lower() + end) for end in ("", ".weight"))]
+        if not matches:
+            raise UserError(
+                f"The pin {pattern} matches no tensor that can be quantized.",
+                f"Use * for any text. The names look like {', '.join(names[:2])} and {names[-1]}.",
+            )
+        for name in matches:
+            if (width := base.tensors[name].shape[0]) % ggml.block_size(found.setdefault(name, kind)):
+                raise UserError(
+                    f"{name} is {width} wide, and {kind} needs a width that divides by {ggml.block_size(kind)}.",
+                    f"Pin it to one of {', '.join(candidates(ggml, width))}.",
+                )
+    return found
+
+
+def run(base: Path, name: str, recipe: dict[str, Any], llama_cpp: dict[str, Any], output: Path) -> None:
+    """Write each tensor's size at each type that it may have, and the bytes that they may take together."""
+    build = Build(**llama_cpp)
+    file, ggml = GgufFile(base, build.ggml_library()), Ggml(build.ggml_library())
+    names = Quantizer.changeable(build, file)
+    pinned = _pinned(file, ggml, names, recipe["pin"])
+    start = forecast.plan(build, base, recipe["start"], with_imatrix=True).types if recipe["start"] else {}
+
+    def size(name: str, kind: str) -> int:
+        tensor = file.tensors[name]
+        return -(-tensor.rows * ggml.row_bytes(kind, tensor.shape[0]) // ALIGNMENT) * ALIGNMENT
+
+    def allowed(name: str) -> list[str]:
+        if name in pinned or not recipe["size"]:
+            return [pinned.get(name) or start[name]]
+        kinds = candidates(ggml, file.tensors[name].shape[0])
+        return [start[name], *(k for k in kinds if size(name, k) > size(name, start[name]))] if start else kinds
+
+    sizes = {name: {kind: size(name, kind) for kind in allowed(name)} for name in names}
+    cheapest = {name: min(kinds, key=kinds.__getitem__) for name, kinds in sizes.items()}
+    least = forecast.size_with(file, cheapest) + ALIGNMENT
+    if (spare := (recipe["size"] or least) - least) < 0:
+        raise UserError(
+            f"The recipe {name} allows {console.size(recipe['size'])}, and the smallest file that it can make is "
+            f"{console.size(least)} ({least} bytes).",
+            "Raise its size" + (", or drop its start or pins." if start or pinned else ", or use a stock IQ type."),
+        )
+    files.write_json(output, {"budget": spare + sum(min(kinds.values()) for kinds in sizes.values()), "sizes": sizes})

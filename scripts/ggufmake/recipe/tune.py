@@ -1,0 +1,112 @@
+"""Stage: makes a recipe's file. We choose and round the tensors, and llama-quantize writes them as they are."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from ggufmake import console, files, manifest, paths, quantize
+from ggufmake.errors import UserError
+from ggufmake.ggml import Ggml
+from ggufmake.gguf_file import GgufFile
+from ggufmake.llama import pin
+from ggufmake.llama.build import Build
+from ggufmake.llama.quantizer import Quantizer
+from ggufmake.recipe import allocation, calibration
+from ggufmake.recipe.draft import Draft
+from ggufmake.recipe.layers import Tuner
+from ggufmake.recipe.network import USE_STOCK
+
+# What a GGUF says that it mostly is. The nearest in bits is taken.
+LABELS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0")
+MOST_UNMEASURED = 0.05
+PROMISE = "The same bytes are promised on the same kind of CPU, with the same number of threads."
+
+
+def _choose(source: GgufFile, options: dict[str, Any], costs: allocation.Costs) -> dict[str, str]:
+    sizes: allocation.Sizes = options["sizes"]
+    unmeasured = {name: source.tensors[name].weights for name in sizes if name not in costs and len(sizes[name]) > 1}
+    if sum(unmeasured.values()) > MOST_UNMEASURED * sum(source.tensors[name].weights for name in sizes):
+        raise UserError(
+            f"A recipe cannot measure {max(unmeasured, key=unmeasured.__getitem__)} or {len(unmeasured) - 1} tensors "
+            "like it, because they are not plain matrices that every token passes through.",
+            f"Pin their types. Or: {USE_STOCK}",
+        )
+    # What was not measured is taken to matter as much, weight for weight, as the most sensitive tensor that was.
+    complete = {name: dict(kinds) for name, kinds in costs.items()}
+    worst = max(kinds.get("q8_0", 0) / source.tensors[name].weights for name, kinds in costs.items())
+    for name, kinds in sizes.items():
+        weights, known = source.tensors[name].weights, complete.setdefault(name, {})
+        unit = known.get("q8_0", worst * weights)
+        known |= {kind: unit * 4 ** (8.5 - 8 * size / weights) for kind, size in kinds.items() if kind not in known}
+    return allocation.solve(sizes, complete, options["budget"])
+
+
+def _label(source: GgufFile, types: dict[str, str]) -> str:
+    layout = source.retyped(types)[1].values()
+    bits = 8 * sum(tensor.size for tensor in layout) / sum(tensor.weights for tensor in layout)
+    return min(LABELS, key=lambda label: abs(pin.TYPES[label] - bits))
+
+
+def run(
+    snapshot: Path,
+    adapter: list[Path],
+    base: Path,
+    corpus: Path,
+    sensitivity: Path,
+    options: Path,
+    name: str,
+    recipe: dict[str, Any],
+    fingerprint: str,
+    llama_cpp: dict[str, Any],
+    threads: int,
+    output: Path,
+) -> None:
+    """Choose each tensor's type, and round it with error compensation. A killed job resumes at its last layer."""
+    build, origin = Build(**llama_cpp, threads=threads), manifest.read(base)
+    source, ggml = GgufFile(base, build.ggml_library()), Ggml(build.ggml_library())
+    with safe_open(sensitivity, "pt") as file:
+        measured, costs = {key: file.get_tensor(key) for key in sorted(file.keys())}, json.loads(file.metadata()["costs"])
+    types = _choose(source, files.read_json(options), costs)
+    quantizer = Quantizer(build, _label(source, types), types=types)
+    inputs = {
+        "unquantized": {"file": base.name, "sha256": origin["sha256"]},
+        "imatrix": None,
+        "quantizer": quantizer.identity(),
+        "corpus": {"file": corpus.name, "sha256": files.sha256(corpus)},
+        "machine": {"cpu": torch.cpu.get_capabilities()["cpu_name"], "kernels": torch.backends.cpu.get_cpu_capability()},
+        "threads": threads,
+    }
+    key = files.digest(inputs, types, fingerprint, files.sha256(sensitivity))
+    draft = Draft(paths.DRAFTS / output.stem, key, source, {name: types[name] for name in types if name in costs})
+    if draft.done:
+        console.say(f"Resuming {output.name}: {len(draft.done)} tensors are already rounded.")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        network, batches = calibration.load(build, snapshot, adapter, base, corpus, Path(scratch))
+        tuner = Tuner(network, ggml, draft, measured, batches)
+        progress = console.Progress(f"Tuning {output.name}", len(network.layers) + 1)
+        tuner.embedding()
+        for layer in network.layers:
+            tuner.layer(layer)
+            draft.checkpoint()
+            progress.add()
+        tuner.head()
+        for other in source.tensors.keys() - costs.keys():  # llama-quantize rounds any of these that it must
+            draft.write(other, source.data(other))
+
+        result = Path(scratch, output.name)
+        quantizer.write(draft.path, result, lambda _: None)
+        if result.stat().st_size > (recipe["size"] or float("inf")):
+            raise RuntimeError(f"{output.name} came out larger than its recipe allows")
+        with manifest.sealing(result) as sha256:
+            planned = {tensor.name: tensor.type for tensor in source.tensors.values()} | types
+            content = quantize.checked(GgufFile(result, build.ggml_library()), source, planned, build, origin)
+        expected = sum(costs.get(tensor, {}).get(kind, 0) for tensor, kind in types.items())
+        content |= {"type": name.lower(), "inputs": inputs, "fallbacks": {}}
+        content |= {"recipe": recipe | {"estimated_kl": round(expected, 6), "reproducibility": PROMISE}}
+        manifest.hand_over(result, sha256.result(), output, content)
+    draft.discard()
