@@ -27,6 +27,8 @@ from stopwatch import Cost, measure, time_until_logged
 MODELS = {"small": "HuggingFaceTB/SmolLM2-135M-Instruct", "large": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 LADDER = ["q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0"]
 OTHER_TYPES = ["q4_0", "q8_0", "iq4_xs", "iq3_s", "f16"]
+# A virtual machine can take ten times as long to touch fresh memory, which is much of our time. The median counts.
+REPEATS = 3
 SNAKEMAKE = ["snakemake", "--snakefile", paths.WORKFLOW / "Snakefile"]
 
 Row = tuple[str, Cost | None, Cost]
@@ -55,10 +57,13 @@ class Bench:
     def quantized(self, quants: list[str], program: list[str | Path] | None = None) -> Cost:
         """From the unquantized file alone, with the page cache as warm as stock finds it."""
         self.ggufmake(self.target(paths.BASE), paths.LLAMA_CPP.format(part="quantize"))
-        for file in self.base.parent.glob(f"{self.size}-*"):
-            file.unlink()
-        targets = [self.target(paths.QUANT, quant) for quant in quants]
-        return measure([*(program or ["ggufmake"]), *targets], self.folder)
+        targets, costs = [self.target(paths.QUANT, quant) for quant in quants], []
+        for _ in range(REPEATS):
+            for file in self.base.parent.glob(f"{self.size}-*"):
+                file.unlink()
+            costs.append(measure([*(program or ["ggufmake"]), *targets], self.folder))
+        print("  took", *(f"{cost.seconds:.1f}" for cost in costs), file=sys.stderr)
+        return sorted(costs, key=lambda cost: cost.seconds)[REPEATS // 2]
 
     def beside_stock(self, quants: list[str], program: list[str | Path] | None = None) -> tuple[Cost, Cost]:
         ours, theirs = self.quantized(quants, program), Cost()
@@ -87,7 +92,6 @@ class Bench:
         yield "convert: the whole command", theirs, ours
 
     def quantize(self) -> Iterator[Row]:
-        self.quantized(["q4_k_m", "q5_k_m"])  # compiles and certifies the encoders, once for each machine
         yield "q5_k_m", *self.beside_stock(["q5_k_m"])
         yield "q4_k_m", *self.beside_stock(["q4_k_m"])
         yield "q4_k_m through `snakemake`", *self.beside_stock(["q4_k_m"], SNAKEMAKE)

@@ -126,6 +126,7 @@ class Recipe(Section):
     size: Size | None = Field(None, gt=0)
     start: Annotated[str, _as_value_error(known_type)] | None = None
     pin: dict[str, Annotated[str, _as_value_error(_tensor_type)]] = {}
+    compensate: bool = True
 
     @model_validator(mode="after")
     def _has_a_goal(self) -> Self:

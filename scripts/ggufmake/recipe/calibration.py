@@ -20,7 +20,8 @@ from ggufmake.recipe.rounding import Metric
 from ggufmake.source import finetuned, view, weights
 from ggufmake.source.lora import Lora
 
-CHUNK, BATCH, FEWEST_BATCHES = 512, 2, 4
+CHUNK, BATCH, FEWEST_BATCHES = 256, 4, 4
+PANEL = 1024
 
 
 def load(
@@ -51,8 +52,11 @@ def product(left: Sequence[Tensor], right: Sequence[Tensor], shares: Sequence[Te
     total = torch.zeros(left[0].shape[-1], right[0].shape[-1])
     for start in range(0, len(left), 4):
         a, b, share = (torch.cat(list(each[start : start + 4])).flatten(0, 1) for each in (left, right, shares))
-        total += (a * share[:, None]).to(dtype).T @ b.to(dtype)
-    return total
+        a, b = a.to(dtype).mul_(share[:, None].to(dtype)), b.to(dtype)
+        for top in range(0, len(total), PANEL):
+            first = top if left is right else 0  # half of a symmetric result is enough
+            total[top : top + PANEL, first:] += a[:, top : top + PANEL].T @ b[:, first:]
+    return total.triu_().add_(total.triu(1).T) if left is right else total
 
 
 def moments(inputs: Sequence[Tensor], shares: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor, int]:
@@ -61,5 +65,7 @@ def moments(inputs: Sequence[Tensor], shares: Sequence[Tensor], dtype: torch.dty
     return product(inputs, inputs, shares, dtype), torch.as_tensor(mean), sum(share.numel() for share in shares)
 
 
-def metric(inputs: Sequence[Tensor], shares: Sequence[Tensor], dtype: torch.dtype) -> Metric:
-    return Metric(*moments(inputs, shares, dtype))
+def metric(network: Network, inputs: Sequence[Tensor], shares: Sequence[Tensor]) -> Metric:
+    """What comes from the residual stream is so correlated that it needs float32. The wide inputs cost most, and do not."""
+    is_wide = inputs[0].shape[-1] > network.embedding.weight.shape[1]
+    return Metric(*moments(inputs, shares, network.fastest if is_wide else torch.float32))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from ggufmake.ggml import Ggml
-from ggufmake.recipe import calibration, rounding
+from ggufmake.recipe import calibration, grid, rounding
 from ggufmake.recipe.draft import Draft
-from ggufmake.recipe.network import Layer, Link, Network, Site, input_of, replaced, watching
+from ggufmake.recipe.network import Forward, Layer, Link, Network, Site, input_of, replaced, watching
 from ggufmake.recipe.rounding import K, Metric
 from ggufmake.recipe.sensitivity import EMBEDDING_MOMENTS
 
@@ -22,15 +23,21 @@ CORRECTION = K("ALPHA", 1.0)
 class Tuner:
     """Two streams run side by side: `exact` through the source's weights, and `rounded` through the file's."""
 
-    def __init__(self, network: Network, ggml: Ggml, draft: Draft, measured: dict[str, Tensor], batches: Tensor) -> None:
+    def __init__(
+        self, network: Network, ggml: Ggml, draft: Draft, measured: dict[str, Tensor], batches: Tensor, compensate: bool
+    ) -> None:
+        self._compensate = compensate
         self._network, self._ggml, self._draft, self._measured, self._batches = network, ggml, draft, measured, batches
         self._exact, self._rounded = list[Tensor](), list[Tensor]()
 
     def _round(self, link: Link, metric: Metric, correct: Callable[[Tensor, Tensor], Tensor] | None = None) -> None:
-        weights, pieces = self._network.weights(link.name), []
+        weights, kind, pieces = self._network.weights(link.name), self._draft.type_of(link.name), []
         for values, rows in zip(weights.split(ROWS_AT_ONCE), link.rows.split(ROWS_AT_ONCE), strict=True):
+            if not self._compensate:
+                pieces.append(grid.encode(self._ggml, kind, values.numpy(), metric.energy.numpy()))
+                continue
             aim = values + CORRECTION * metric.solve(correct(values, rows)).T if correct else values
-            pieces.append(rounding.quantize(self._ggml, self._draft.type_of(link.name), aim, metric))
+            pieces.append(rounding.quantize(self._ggml, kind, aim, metric))
         self._draft.write(link.name, np.concatenate(pieces))
 
     def _adopt(self, site: Site) -> None:
@@ -43,11 +50,10 @@ class Tuner:
     def _fit(self, site: Site, inputs: list[Tensor], exact: list[Tensor], drift: list[Tensor] | None) -> None:
         """Least squares first moves the weights to where, on the rounded stream, they best give the exact outputs."""
         shares = list(self._measured[site.links[0].name])
-        dtype = self._network.dtype if inputs[0].shape[-1] > self._exact[0].shape[-1] else torch.float32
-        metric = calibration.metric(inputs, shares, dtype)
+        metric = calibration.metric(self._network, inputs, shares)
         lost = [theirs - ours for theirs, ours in zip(exact, inputs, strict=True)]
-        across = calibration.product(inputs, lost, shares, self._network.dtype)
-        owed = calibration.product(inputs, drift, shares, self._network.dtype) if drift and K("DRIFT", 1) else None
+        across = calibration.product(inputs, lost, shares, self._network.fastest)
+        owed = calibration.product(inputs, drift, shares, self._network.fastest) if drift and K("DRIFT", 1) else None
         for link in site.links:
             self._round(link, metric, lambda values, rows: across @ values.T + (0 if owed is None else owed[:, rows]))
 
@@ -63,17 +69,18 @@ class Tuner:
     def layer(self, layer: Layer) -> None:
         inputs: dict[Module, list[Tensor]] = {site.modules[0]: [] for site in layer.sites}
         outputs: dict[Module, list[Tensor]] = {site.modules[0]: [] for site in layer.sites if site.writes}
-        settled: dict[Module, list[Tensor]] = {}
+        settled: dict[Module, dict[int, Any]] = {}
 
         def keep(module: Module, given: Tensor, result: Tensor) -> None:
             inputs[module].append(given)
             outputs.get(module, []).append(result)
 
         def step(place: int) -> Tensor:
-            """A matrix that is already rounded is not multiplied a second time."""
-            with replaced({module: partial(_known, results[place]) for module, results in settled.items()}):
+            """A matrix that is rounded, or a block whose matrices all are, runs only once."""
+            with replaced({part: partial(_once, part.forward, results, place) for part, results in settled.items()}):
                 return self._network.step(layer, self._rounded[place])
 
+        matrices = {module for site in layer.sites for module in site.modules}
         drift, places = [a - b for a, b in zip(self._exact, self._rounded, strict=True)], range(len(self._exact))
         with self._network.loaded(layer.module):
             with watching(inputs, keep):
@@ -84,10 +91,14 @@ class Tuner:
                 if not self._is_done(site):
                     self._fit(site, given, exact, drift if site.writes else None)
                 self._adopt(site)
-                with self._network.computing():
-                    settled |= {module: [module(each) for each in given] for module in site.modules}
-                for owed, theirs, ours in zip(drift, outputs.pop(first, []), settled[first], strict=False):
-                    owed += theirs.float() - ours.float()
+                settled |= {module: {} for module in site.modules}
+                for block in layer.module.children():
+                    if (inner := matrices & {*block.modules()}) and inner <= settled.keys():
+                        settled.setdefault(block, {})
+                for place, theirs in enumerate(outputs.pop(first, [])):
+                    with self._network.computing():
+                        settled[first][place] = first(given[place])
+                    drift[place].add_(theirs).sub_(settled[first][place])
             self._rounded = [step(place) for place in places]
 
     def head(self) -> None:
@@ -100,5 +111,7 @@ class Tuner:
             self._fit(network.exit, given, exact, None)
 
 
-def _known(result: Tensor, _: Tensor) -> Tensor:
-    return result
+def _once(forward: Forward, results: dict[int, Any], place: int, *arguments: Any, **options: Any) -> Any:
+    if place not in results:
+        results[place] = forward(*arguments, **options)
+    return results[place]

@@ -117,9 +117,9 @@ class Network:
         abilities = torch.cpu.get_capabilities()
         if not abilities.get("amx_bf16"):  # there it would round; elsewhere it only picks oneDNN's faster kernels
             torch.set_float32_matmul_precision("medium")
+        self.fastest = torch.bfloat16 if abilities.get("avx512_bf16") else torch.float32
         # A model that was trained in bfloat16 tolerates it.
-        is_narrow = self.embedding.weight.dtype == torch.bfloat16 and abilities.get("avx512_bf16")
-        self.dtype = torch.bfloat16 if is_narrow else torch.float32
+        self.dtype = self.fastest if self.embedding.weight.dtype == torch.bfloat16 else torch.float32
         with suppress(ValueError):
             model.set_attn_implementation("sdpa")
         inner = set(stack.parameters())

@@ -61,7 +61,7 @@ class Metric:
 
 
 def quantize(ggml: Ggml, kind: str, weights: torch.Tensor, metric: Metric) -> Bytes:
-    if not (grid := grids.of(ggml, kind)) or K("PLAIN", 0):
+    if not (grid := grids.of(ggml, kind)):
         return grids.encode(ggml, kind, weights.numpy(), metric.energy.numpy())
     out = np.empty((len(weights), ggml.row_bytes(kind, weights.shape[1])), np.uint8)
     errors, start = weights.T[metric.order].contiguous(), 0  # a column is replaced by its error once it is rounded

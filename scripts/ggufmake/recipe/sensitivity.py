@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import save
 from torch import Tensor
@@ -39,8 +40,8 @@ class Evidence:
     masses: dict[Module, Tensor] = field(default_factory=lambda: defaultdict(lambda: torch.zeros(1)))
 
     def add(self, given: Tensor, gradients: dict[Module, Tensor]) -> None:
-        lengths = given.float().square().sum(dim=-1).flatten()
-        squares = {module: gradient.float().square() for module, gradient in gradients.items()}
+        lengths = torch.linalg.vector_norm(given, dim=-1, dtype=torch.float32).flatten().square()
+        squares = {module: gradient.to(torch.float32, copy=True).square_() for module, gradient in gradients.items()}
         self.inputs.append(given.detach())
         self.stakes.append(torch.stack([square.sum(dim=-1) for square in squares.values()]).sum(dim=0))
         for module, square in squares.items():
@@ -61,7 +62,7 @@ def _activation_noise(inputs: Tensor, block: int) -> Tensor:
 class _Measurement:
     def __init__(self, network: Network, ggml: Ggml, tokens: int) -> None:
         self._network, self._ggml, self._tokens = network, ggml, tokens
-        self._random = torch.Generator().manual_seed(0)
+        self._random, self._bits = torch.Generator().manual_seed(0), np.random.default_rng(0)
         self.costs: dict[str, dict[str, float]] = {}
         self.kept: dict[str, Tensor] = {}
 
@@ -72,7 +73,7 @@ class _Measurement:
         self.kept[site.links[0].name] = _shares(stakes, power)
         fitted = [place for place in range(len(inputs)) if place % HELD_OUT]
         shares = list(_shares([stakes[place] for place in fitted], power))
-        metric = calibration.metric([inputs[place] for place in fitted], shares, self._network.dtype)
+        metric = calibration.metric(self._network, [inputs[place] for place in fitted], shares)
         unseen, stake = torch.cat(inputs[::HELD_OUT]).flatten(0, 1).float(), torch.cat(stakes[::HELD_OUT]).flatten()
         whole = (stake @ unseen.square().sum(dim=-1)).clamp(min=1e-30)
         exposed = float(stake @ metric.exposure(unseen) / whole)
@@ -112,8 +113,8 @@ class _Measurement:
     def _probe(self, logits: Tensor) -> Tensor:
         """Its covariance is diag(p) - p p', the Fisher information of a softmax."""
         chances = logits.softmax(dim=-1)
-        signs = torch.empty_like(chances).bernoulli_(generator=self._random).mul_(2).sub_(1)
-        draw = signs.mul_(chances.sqrt())
+        bits = np.unpackbits(np.frombuffer(self._bits.bytes(chances.numel() // 8 + 1), np.uint8), count=chances.numel())
+        draw = chances.sqrt().mul_(torch.from_numpy(bits.view(np.int8)).view_as(chances).mul_(2).sub_(1))
         return draw.sub_(chances.mul_(draw.sum(dim=-1, keepdim=True)))
 
     def head(self, hidden: Tensor) -> tuple[list[Tensor], Evidence]:

@@ -87,7 +87,7 @@ def run(
 
     with tempfile.TemporaryDirectory() as scratch:
         network, batches = calibration.load(build, snapshot, adapter, base, corpus, Path(scratch))
-        tuner = Tuner(network, ggml, draft, measured, batches)
+        tuner = Tuner(network, ggml, draft, measured, batches, recipe["compensate"])
         progress = console.Progress(f"Tuning {output.name}", len(network.layers) + 1)
         tuner.embedding()
         for layer in network.layers:

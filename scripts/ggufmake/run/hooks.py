@@ -45,8 +45,9 @@ def take_folder() -> None:
 
 
 def check_disk(plan: Plan, workflow: Any) -> None:
+    overlapping = min(OVERLAPPING_JOBS, workflow.resource_settings.cores or OVERLAPPING_JOBS)
     try:
-        disk.require_space(plan.config, workflow.dag.needrun_jobs(), min(OVERLAPPING_JOBS, workflow.cores))
+        disk.require_space(plan.config, workflow.dag.needrun_jobs(), overlapping)
     except UserError as error:
         fail(error)
 

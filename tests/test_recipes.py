@@ -1,0 +1,167 @@
+import itertools
+import os
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import families
+import stages
+from ggufmake import config, encoders, files
+from ggufmake.errors import UserError
+from ggufmake.ggml import Ggml
+from ggufmake.gguf_file import GgufFile
+from ggufmake.recipe import allocation, grid, options, rounding, sensitivity, tune
+from test_families import saved
+from tiny_models import corpus
+from workfolder import WorkFolder, rules_in
+
+STOCK, TUNED = "models/gguf/tiny-q4_k_m.gguf", "models/gguf/tiny-best.gguf"
+
+
+@pytest.fixture(scope="module")
+def ggml(ggml_library):
+    return Ggml(ggml_library)
+
+
+@pytest.mark.parametrize("kind", sorted(encoders.TYPES))
+def test_levels_packed_on_a_grid_are_what_ggml_reads(kind, ggml):
+    random, found = np.random.default_rng(1), grid.of(ggml, kind)
+    data = ggml.quantize(kind, random.standard_normal((5, 512), np.float32))
+    levels = random.integers(len(found.marks), size=(512, 5)).astype(np.uint8)
+    first, last = found.bounds(data)
+    expected = first + found.marks[levels.T] * (last - first)
+    np.testing.assert_allclose(ggml.dequantize(kind, found.pack(data, levels)), expected, atol=1e-5)
+    assert found.is_even == (not kind.startswith("iq")) and np.all(np.diff(found.marks) > 0)
+
+
+@pytest.mark.parametrize("kind", ["q3_K", "q4_K", "iq4_nl", "q5_1", "q8_0"])
+def test_compensation_lowers_the_error_on_inputs_that_it_has_not_seen(kind, ggml):
+    random = torch.Generator().manual_seed(0)
+    mixing, weights = torch.randn(40, 512, generator=random), torch.randn(64, 512, generator=random)
+    seen, unseen = torch.randn(2, 4096, 40, generator=random) @ mixing + torch.randn(2, 4096, 512, generator=random)
+    metric = rounding.Metric(seen.T @ seen / len(seen), seen.mean(dim=0), len(seen))
+
+    def error(data):
+        return (unseen @ (torch.from_numpy(ggml.dequantize(kind, data)) - weights).T).square().mean()
+
+    plain = grid.encode(ggml, kind, weights.numpy(), metric.energy.numpy())
+    assert error(rounding.quantize(ggml, kind, weights, metric)) < 0.5 * error(plain)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_allocation_is_the_best_that_fits(seed):
+    random, kinds = np.random.default_rng(seed), "abc"
+    sizes = {name: dict(zip(kinds, map(int, 32 * np.sort(random.integers(1, 10**7, 3))), strict=True)) for name in "vwxyz"}
+    costs = {name: dict(zip(kinds, -np.sort(-random.random(3) * 1e-4), strict=True)) for name in sizes}
+    budget = sum(each["b"] for each in sizes.values())
+
+    def total(table, choice):
+        return sum(table[name][kind] for name, kind in zip(sizes, choice, strict=True))
+
+    best = min(total(costs, each) for each in itertools.product(kinds, repeat=5) if total(sizes, each) <= budget)
+    found = list(allocation.solve(sizes, costs, budget).values())
+    assert total(sizes, found) <= budget and total(costs, found) <= best * 1.001
+
+
+def tuned_without_snakemake(built, **recipe):
+    recipe = config.Recipe(**recipe).model_dump(mode="json")
+    text, costs, allowed, file = (built.folder / name for name in ("text.txt", "costs", "options", "model-best.gguf"))
+    text.write_text(" ".join(corpus()[:80]).replace("\0", "")[:3000])
+
+    def run():
+        os.chdir(built.folder)
+        options.run(built.gguf, "best", recipe, {}, allowed)
+        sensitivity.run(built.snapshot, [], built.gguf, text, {}, 1, costs)
+        tune.run(built.snapshot, [], built.gguf, text, costs, allowed, "best", recipe, "", {}, 1, file)
+
+    stages.forked(run)
+    return file
+
+
+@pytest.mark.parametrize("family", ["llama 3", "qwen 2", "gemma 2", "phi 3", "gpt-neox", "gpt-2"])
+def test_a_family_keeps_its_predictions(family, tmp_path, build):
+    built = stages.build(saved(tmp_path, family))
+    file, tokens = tuned_without_snakemake(built, start="q8_0"), list(range(40, 64))
+    with built.loaded() as original, stages.Model(build, file) as model:
+        assert stages.convert.logits.difference(model.outputs(tokens), original.outputs(tokens)) < 0.05
+
+
+def test_experts_are_refused_until_they_are_pinned(tmp_path):
+    built = stages.build(families.save(tmp_path / "source", "MixtralForCausalLM", num_local_experts=4))
+    with pytest.raises(UserError, match=r"cannot measure blk.*_exps"):
+        tuned_without_snakemake(built, size="1MB")
+    assert tuned_without_snakemake(built, size="1MB", pin={"*_exps": "q8_0"}).stat().st_size <= 10**6
+
+
+@pytest.fixture(scope="module")
+def tuned(_converted, tmp_path_factory):
+    work = _converted.copy(tmp_path_factory.mktemp("tuned") / "work")
+    work.configure_model(calibration_tokens=4096, recipes={"Best": {"size": (work / STOCK).stat().st_size}})
+    work.configure(quants=["q4_k_m", "BEST"], evaluation={"effort": 0.25})
+    work.make("models/reports/tiny/index.html", "models/publish/tiny/SHA256SUMS")
+    return work
+
+
+def test_a_recipe_fits_its_size_and_takes_its_place_in_the_report(tuned):
+    assert 0.97 < (tuned / TUNED).stat().st_size / (tuned / STOCK).stat().st_size <= 1
+    report = {entry["type"]: entry for entry in tuned.json("models/reports/tiny/index.json")["files"]}
+    ours, stock = (report[name]["quality"]["self-written"]["kl"]["value"] for name in ("best", "q4_k_m"))
+    assert ours < stock and report["best"]["checks"]["quantized"]["result"] == "passed"
+    assert 0.5 < tuned.json("models/gguf/tiny-best.json")["recipe"]["estimated_kl"] / ours < 2
+
+
+def test_another_recipe_measures_nothing_again_and_keeps_its_start_and_pins(tuned, tmp_path, ggml_library):
+    work = tuned.copy(tmp_path / "work")
+    work.configure_model(recipes={"best": {"start": "Q4_K_M", "pin": {"blk.1.ffn_*": "IQ3_S", "output": "f16"}}})
+    assert rules_in(work.make(TUNED)) == {"recipe_options", "tune"}
+    ours, stock = (GgufFile(work / path, ggml_library).tensors for path in (TUNED, STOCK))
+    changed = {name: tensor.type for name, tensor in ours.items() if tensor.type != stock[name].type}
+    assert changed == {"output.weight": "f16"} | {f"blk.1.ffn_{part}.weight": "iq3_s" for part in ("up", "gate", "down")}
+
+
+def test_the_smallest_size_is_named_and_can_be_met(tuned, tmp_path):
+    work = tuned.copy(tmp_path / "work")
+    work.configure_model(recipes={"best": "100kB"})
+    least = int(work.refuse(TUNED).partition(" bytes)")[0].rpartition("(")[2])
+    work.configure_model(recipes={"best": {"size": least, "compensate": False}})
+    work.make(TUNED)
+    assert least - 1000 < (work / TUNED).stat().st_size <= least
+
+
+def test_a_killed_job_resumes_to_the_same_bytes(tuned, tmp_path):
+    work = tuned.copy(tmp_path / "work")
+    (work / TUNED).unlink()
+    process = work.start(TUNED, start_new_session=True)
+    while process.poll() is None and not any(work.path.glob("models/.work/drafts/*/state.json")):
+        time.sleep(0.001)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+    assert "Resuming tiny-best.gguf" in work.make(TUNED)
+    assert files.sha256(work / TUNED) == files.sha256(tuned / TUNED)
+    assert not any(work.path.glob("models/.work/drafts/*"))
+
+
+def test_a_published_recipe_rebuilds_to_the_same_bytes(tuned, tiny, tmp_path):
+    published, empty = shutil.copytree(tuned / "models/publish/tiny", tmp_path / "p"), WorkFolder(tmp_path / "empty")
+    assert "same kind of CPU" in (published / "README.md").read_text()
+    assert "has the same bytes" in empty.make("rebuild", published / "tiny-best.json", "--source", tiny)
+
+
+@pytest.mark.parametrize(
+    ("recipes", "message"),
+    [
+        ({"best": {}}, "needs a `size`"),
+        ({"best": "4,5GB"}, "without a comma"),
+        ({"q4_k_m": "1GB"}, "cannot name a recipe"),
+        ({"best": {"start": "q4km"}}, "Did you mean q4_k_m"),
+        ({"best": {"size": "1GB", "pin": {"output": "q6k"}}}, "Did you mean q6_K"),
+        ({"bets": "1GB"}, "Did you mean bets"),
+    ],
+)
+def test_a_mistaken_recipe_is_named(recipes, message):
+    with pytest.raises(UserError, match=message):
+        config.load([config.SHIPPED], {"models": {"m": {"source": "a/b", "recipes": recipes}}, "quants": ["best"]})
