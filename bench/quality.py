@@ -80,7 +80,18 @@ def main() -> None:
 
     base, rows = make(paths.BASE), []
     if not imatrix.exists():
-        run("imatrix", "-m", base, "-f", folder / "calibration.txt", "-o", imatrix, "--no-ppl", "--chunks", options.chunks)
+        run(
+            "imatrix",
+            "-m",
+            base,
+            "-f",
+            folder / "calibration.txt",
+            "-o",
+            imatrix,
+            "--no-ppl",
+            "--chunks",
+            options.chunks,
+        )
     for quant in options.types:
         stock = make(paths.QUANT, quant)
         theirs, size = [divergence(base, stock, text) for text in texts], stock.stat().st_size
@@ -98,7 +109,9 @@ def main() -> None:
             rows.append([quant, variant, tuned.stat().st_size / 1e6, *ratios, statistics.geometric_mean(ratios), speed])
             print(*rows[-2:], sep="\n", flush=True)
     headers = ["size of", "file", "MB", *(text.stem for text in texts), "mean", "speed"]
-    print(f"\nStock's rows hold its KL divergence, and the others their ratios to stock.\n\n{tabulate(rows, headers, 'github', '.4g')}")
+    print(
+        f"\nStock's rows hold its KL divergence, and the others their ratios to stock.\n\n{tabulate(rows, headers, 'github', '.4g')}"
+    )
     print(f"\nGeometric mean: {statistics.geometric_mean(row[-2] for row in rows if row[1] == 'both'):.3f}")
 
 

@@ -55,16 +55,23 @@ def test_compensation_lowers_the_error_on_inputs_that_it_has_not_seen(kind, ggml
 @pytest.mark.parametrize("seed", range(5))
 def test_the_allocation_is_the_best_that_fits(seed):
     random, kinds = np.random.default_rng(seed), "abc"
-    sizes = {name: dict(zip(kinds, map(int, 32 * np.sort(random.integers(1, 10**7, 3))), strict=True)) for name in "vwxyz"}
+    sizes = {
+        name: dict(zip(kinds, map(int, 32 * np.sort(random.integers(1, 10**7, 3))), strict=True)) for name in "vwxyz"
+    }
     costs = {name: dict(zip(kinds, -np.sort(-random.random(3) * 1e-4), strict=True)) for name in sizes}
+    times = {name: {"a": 1, "b": int(random.integers(1, 9)), "c": int(random.integers(1, 9))} for name in sizes}
     budget = sum(each["b"] for each in sizes.values())
 
     def total(table, choice):
         return sum(table[name][kind] for name, kind in zip(sizes, choice, strict=True))
 
-    best = min(total(costs, each) for each in itertools.product(kinds, repeat=5) if total(sizes, each) <= budget)
-    found = list(allocation.solve(sizes, costs, budget).values())
-    assert total(sizes, found) <= budget and total(costs, found) <= best * 1.001
+    fitting = [
+        each for each in itertools.product(kinds, repeat=5) if total(sizes, each) <= budget and total(times, each) <= 15
+    ]
+    found = tuple(allocation.solve(costs, sizes, budget, times, 15).values())
+    assert found in fitting and total(costs, found) <= (1 + allocation.GAP) * min(
+        total(costs, each) for each in fitting
+    )
 
 
 def tuned_without_snakemake(built, **recipe):
@@ -120,7 +127,9 @@ def test_another_recipe_measures_nothing_again_and_keeps_its_start_and_pins(tune
     assert rules_in(work.make(TUNED)) == {"recipe_options", "tune"}
     ours, stock = (GgufFile(work / path, ggml_library).tensors for path in (TUNED, STOCK))
     changed = {name: tensor.type for name, tensor in ours.items() if tensor.type != stock[name].type}
-    assert changed == {"output.weight": "f16"} | {f"blk.1.ffn_{part}.weight": "iq3_s" for part in ("up", "gate", "down")}
+    assert changed == {"output.weight": "f16"} | {
+        f"blk.1.ffn_{part}.weight": "iq3_s" for part in ("up", "gate", "down")
+    }
 
 
 def test_the_smallest_size_is_named_and_can_be_met(tuned, tmp_path):

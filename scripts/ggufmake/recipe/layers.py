@@ -13,11 +13,12 @@ from ggufmake.ggml import Ggml
 from ggufmake.recipe import calibration, grid, rounding
 from ggufmake.recipe.draft import Draft
 from ggufmake.recipe.network import Forward, Layer, Link, Network, Site, input_of, replaced, watching
-from ggufmake.recipe.rounding import K, Metric
+from ggufmake.recipe.rounding import Metric
 from ggufmake.recipe.sensitivity import EMBEDDING_MOMENTS
 
 ROWS_AT_ONCE = 1 << 14
-CORRECTION = K("ALPHA", 1.0)
+# The whole of the least-squares correction would fit the calibration text too closely.
+CORRECTION = 0.5
 
 
 class Tuner:
@@ -42,7 +43,9 @@ class Tuner:
 
     def _adopt(self, site: Site) -> None:
         for link in site.links:
-            link.assign(torch.from_numpy(self._ggml.dequantize(self._draft.type_of(link.name), self._draft.read(link.name))))
+            link.assign(
+                torch.from_numpy(self._ggml.dequantize(self._draft.type_of(link.name), self._draft.read(link.name)))
+            )
 
     def _is_done(self, site: Site) -> bool:
         return all(link.name in self._draft.done for link in site.links)
@@ -52,10 +55,16 @@ class Tuner:
         shares = list(self._measured[site.links[0].name])
         metric = calibration.metric(self._network, inputs, shares)
         lost = [theirs - ours for theirs, ours in zip(exact, inputs, strict=True)]
-        across = calibration.product(inputs, lost, shares, self._network.fastest)
-        owed = calibration.product(inputs, drift, shares, self._network.fastest) if drift and K("DRIFT", 1) else None
+        across = calibration.product(inputs, lost, shares, self._network.fastest).to(self._network.fastest)
+        owed = calibration.product(inputs, drift, shares, self._network.fastest) if drift else None
         for link in site.links:
-            self._round(link, metric, lambda values, rows: across @ values.T + (0 if owed is None else owed[:, rows]))
+            self._round(
+                link,
+                metric,
+                lambda values, rows: (
+                    (across @ values.T.to(across.dtype)).float() + (0 if owed is None else owed[:, rows])
+                ),
+            )
 
     def embedding(self) -> None:
         network = self._network

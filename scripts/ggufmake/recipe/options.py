@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from ggufmake import console, encoders, files, forecast
+from ggufmake import console, files, forecast
 from ggufmake.errors import UserError
 from ggufmake.ggml import Ggml
 from ggufmake.gguf_file import GgufFile
@@ -12,11 +12,18 @@ from ggufmake.llama.build import Build
 from ggufmake.llama.quantizer import Quantizer
 
 ALIGNMENT = 32
-CANDIDATES = sorted(encoders.TYPES | {"f16"})
+# The time that a weight of each type takes in generation, from llama-bench on an x86 CPU. These are the candidates.
+TIMES = {
+    "q2_K": 14, "q3_K": 21, "q4_K": 15, "q5_K": 23, "q6_K": 24, "iq4_xs": 22, "iq4_nl": 14,
+    "q4_0": 14, "q4_1": 23, "q5_0": 24, "q5_1": 26, "q8_0": 24, "f16": 36,
+}  # fmt: skip
+SLOWDOWN = 1.05
+# A recipe's speed is held to that of the nearest of these in size, whose name its file also carries inside.
+PEERS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0")
 
 
 def candidates(ggml: Ggml, width: int) -> list[str]:
-    return [kind for kind in CANDIDATES if width % ggml.block_size(kind) == 0]
+    return [kind for kind in TIMES if width % ggml.block_size(kind) == 0]
 
 
 def _pinned(base: GgufFile, ggml: Ggml, names: list[str], pins: dict[str, str]) -> dict[str, str]:
@@ -38,7 +45,7 @@ def _pinned(base: GgufFile, ggml: Ggml, names: list[str], pins: dict[str, str]) 
 
 
 def run(base: Path, name: str, recipe: dict[str, Any], llama_cpp: dict[str, Any], output: Path) -> None:
-    """Write each tensor's size at each type that it may have, and the bytes that they may take together."""
+    """Write each tensor's size and time at each type that it may have, and how much of each they may take together."""
     build = Build(**llama_cpp)
     file, ggml = GgufFile(base, build.ggml_library()), Ggml(build.ggml_library())
     names = Quantizer.changeable(build, file)
@@ -64,4 +71,18 @@ def run(base: Path, name: str, recipe: dict[str, Any], llama_cpp: dict[str, Any]
             f"{console.size(least)} ({least} bytes).",
             "Raise its size" + (", or drop its start or pins." if start or pinned else ", or use a stock IQ type."),
         )
-    files.write_json(output, {"budget": spare + sum(min(kinds.values()) for kinds in sizes.values()), "sizes": sizes})
+    plans = {quant: forecast.plan(build, base, quant, with_imatrix=True).types for quant in PEERS}
+    peer = min(PEERS, key=lambda quant: abs(forecast.size_with(file, plans[quant]) - least - spare))
+
+    def time(name: str, kind: str) -> int:
+        """An embedding that is not also the output is only looked up. A type that is not ours to choose is left out."""
+        is_free = len(sizes[name]) == 1 or (name == "token_embd.weight" and "output.weight" in sizes)
+        return 0 if is_free else file.tensors[name].weights * TIMES.get(kind, TIMES["f16"])
+
+    times = {name: {kind: time(name, kind) for kind in kinds} for name, kinds in sizes.items()}
+    usual = sum(time(name, plans[peer][name]) for name in names)
+    limits = {
+        "budget": spare + sum(sizes[name][kind] for name, kind in cheapest.items()),
+        "time_budget": max(SLOWDOWN * usual, sum(times[name][kind] for name, kind in cheapest.items())),
+    }
+    files.write_json(output, {"peer": peer, **limits, "sizes": sizes, "times": times})

@@ -22,12 +22,13 @@ from ggufmake.ggml import Ggml
 from ggufmake.llama.build import Build
 from ggufmake.recipe import calibration, grid, options
 from ggufmake.recipe.network import EMBEDDING, Layer, Network, Site, watching
-from ggufmake.recipe.rounding import K, Metric
+from ggufmake.recipe.rounding import Metric
 
 SAMPLED_ROWS = 256
 # Every fourth batch is kept from the metric, to show how much compensation helps on text that it has not seen.
 HELD_OUT = 4
-TEMPER = K("TEMPER", 0.5)
+# A token counts by this power of its gradient's energy. The full power would leave only a few tokens counting.
+TEMPER = 0.5
 EMBEDDING_MOMENTS = ("moments", "mean", "samples")
 
 
@@ -142,7 +143,10 @@ class _Measurement:
         masses = sum(evidence.masses.values(), torch.zeros(len(table.weight)))
         for tokens, pull in zip(batches, gradients, strict=True):
             rows: list[Tensor] = []
-            with torch.enable_grad(), watching([table], lambda _, __, out, rows=rows: rows.append(out.requires_grad_())):
+            with (
+                torch.enable_grad(),
+                watching([table], lambda _, __, out, rows=rows: rows.append(out.requires_grad_())),
+            ):
                 hidden = network.begin(tokens)
             scale = rows[0].detach().norm() / table.weight[tokens].norm()  # some families multiply their embeddings
             gradient = torch.autograd.grad(hidden, rows[0], pull)[0] * scale

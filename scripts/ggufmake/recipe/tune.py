@@ -12,7 +12,6 @@ from ggufmake import console, files, manifest, paths, quantize
 from ggufmake.errors import UserError
 from ggufmake.ggml import Ggml
 from ggufmake.gguf_file import GgufFile
-from ggufmake.llama import pin
 from ggufmake.llama.build import Build
 from ggufmake.llama.quantizer import Quantizer
 from ggufmake.recipe import allocation, calibration
@@ -20,14 +19,12 @@ from ggufmake.recipe.draft import Draft
 from ggufmake.recipe.layers import Tuner
 from ggufmake.recipe.network import USE_STOCK
 
-# What a GGUF says that it mostly is. The nearest in bits is taken.
-LABELS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0")
 MOST_UNMEASURED = 0.05
 PROMISE = "The same bytes are promised on the same kind of CPU, with the same number of threads."
 
 
-def _choose(source: GgufFile, options: dict[str, Any], costs: allocation.Costs) -> dict[str, str]:
-    sizes: allocation.Sizes = options["sizes"]
+def _choose(source: GgufFile, options: dict[str, Any], costs: allocation.Table) -> dict[str, str]:
+    sizes: allocation.Table = options["sizes"]
     unmeasured = {name: source.tensors[name].weights for name in sizes if name not in costs and len(sizes[name]) > 1}
     if sum(unmeasured.values()) > MOST_UNMEASURED * sum(source.tensors[name].weights for name in sizes):
         raise UserError(
@@ -42,13 +39,7 @@ def _choose(source: GgufFile, options: dict[str, Any], costs: allocation.Costs) 
         weights, known = source.tensors[name].weights, complete.setdefault(name, {})
         unit = known.get("q8_0", worst * weights)
         known |= {kind: unit * 4 ** (8.5 - 8 * size / weights) for kind, size in kinds.items() if kind not in known}
-    return allocation.solve(sizes, complete, options["budget"])
-
-
-def _label(source: GgufFile, types: dict[str, str]) -> str:
-    layout = source.retyped(types)[1].values()
-    bits = 8 * sum(tensor.size for tensor in layout) / sum(tensor.weights for tensor in layout)
-    return min(LABELS, key=lambda label: abs(pin.TYPES[label] - bits))
+    return allocation.solve(complete, sizes, options["budget"], options["times"], options["time_budget"])
 
 
 def run(
@@ -69,15 +60,22 @@ def run(
     build, origin = Build(**llama_cpp, threads=threads), manifest.read(base)
     source, ggml = GgufFile(base, build.ggml_library()), Ggml(build.ggml_library())
     with safe_open(sensitivity, "pt") as file:
-        measured, costs = {key: file.get_tensor(key) for key in sorted(file.keys())}, json.loads(file.metadata()["costs"])
-    types = _choose(source, files.read_json(options), costs)
-    quantizer = Quantizer(build, _label(source, types), types=types)
+        measured, costs = (
+            {key: file.get_tensor(key) for key in sorted(file.keys())},
+            json.loads(file.metadata()["costs"]),
+        )
+    allowed = files.read_json(options)
+    types = _choose(source, allowed, costs)
+    quantizer = Quantizer(build, allowed["peer"], types=types)
     inputs = {
         "unquantized": {"file": base.name, "sha256": origin["sha256"]},
         "imatrix": None,
         "quantizer": quantizer.identity(),
         "corpus": {"file": corpus.name, "sha256": files.sha256(corpus)},
-        "machine": {"cpu": torch.cpu.get_capabilities()["cpu_name"], "kernels": torch.backends.cpu.get_cpu_capability()},
+        "machine": {
+            "cpu": torch.cpu.get_capabilities()["cpu_name"],
+            "kernels": torch.backends.cpu.get_cpu_capability(),
+        },
         "threads": threads,
     }
     key = files.digest(inputs, types, fingerprint, files.sha256(sensitivity))

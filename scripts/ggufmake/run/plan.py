@@ -101,7 +101,9 @@ class Plan:
     def recipe(self, wildcards: Wildcards) -> str:
         recipes = self.config.models[wildcards.model].recipes
         if wildcards.quant.lower() not in recipes:
-            fail(UserError(f"{wildcards.model} has no recipe {wildcards.quant}.", "Add it under the model's `recipes`."))
+            fail(
+                UserError(f"{wildcards.model} has no recipe {wildcards.quant}.", "Add it under the model's `recipes`.")
+            )
         return recipes[wildcards.quant.lower()].model_dump_json()
 
     def quantizer_parts(self) -> list[str]:
