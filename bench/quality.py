@@ -5,11 +5,13 @@ python bench/quality.py SOURCE --wikitext FILE
 
 import argparse
 import gzip
+import io
 import os
 import re
 import statistics
 import subprocess
 import sysconfig
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from tabulate import tabulate
@@ -63,7 +65,7 @@ def main() -> None:
     parser.add_argument("source")
     parser.add_argument("--wikitext", type=Path, required=True, help="the test split of WikiText-2, as plain text")
     parser.add_argument("--types", nargs="+", default=["q3_k_m", "q4_k_m", "q5_k_m"])
-    parser.add_argument("--apart", action="store_true", help="also measure each of the two gains alone")
+    parser.add_argument("--apart", nargs="+", default=[], help="types at whose size each gain is also measured alone")
     parser.add_argument("--chunks", type=int, default=-1, help="of 512 tokens, for the baseline's imatrix")
     parser.add_argument("--folder", type=Path, default=Path(".bench"))
     options = parser.parse_args()
@@ -97,21 +99,21 @@ def main() -> None:
         theirs, size = [divergence(base, stock, text) for text in texts], stock.stat().st_size
         rows.append([quant, "stock", size / 1e6, *theirs])
         variants = {"both": {"size": size}}
-        if options.apart:
+        if quant in options.apart:
             variants |= {"types": {"size": size, "compensate": False}, "rounding": {"start": quant}}
         for variant, recipe in variants.items():
             recipes[f"{variant}_{quant}"] = recipe
             make(paths.SENSITIVITY)
             tuned = make(paths.QUANT, f"{variant}_{quant}")
             ratios = [divergence(base, tuned, text) / kl for text, kl in zip(texts, theirs, strict=True)]
-            speeds = [bench.measure(BUILD, file, 1, 32, 2)["generation"]["value"] for file in (stock, tuned) * 2]
+            with redirect_stdout(io.StringIO()):
+                speeds = [bench.measure(BUILD, file, 1, 32, 2)["generation"]["value"] for file in (stock, tuned) * 2]
             speed = max(speeds[1::2]) / max(speeds[::2])
             rows.append([quant, variant, tuned.stat().st_size / 1e6, *ratios, statistics.geometric_mean(ratios), speed])
             print(*rows[-2:], sep="\n", flush=True)
     headers = ["size of", "file", "MB", *(text.stem for text in texts), "mean", "speed"]
-    print(
-        f"\nStock's rows hold its KL divergence, and the others their ratios to stock.\n\n{tabulate(rows, headers, 'github', '.4g')}"
-    )
+    print("\nStock's rows hold its KL divergence, and the others their ratios to stock.\n")
+    print(tabulate(rows, headers, "github", ".4g"))
     print(f"\nGeometric mean: {statistics.geometric_mean(row[-2] for row in rows if row[1] == 'both'):.3f}")
 
 

@@ -66,6 +66,6 @@ def moments(inputs: Sequence[Tensor], shares: Sequence[Tensor], dtype: torch.dty
 
 
 def metric(network: Network, inputs: Sequence[Tensor], shares: Sequence[Tensor]) -> Metric:
-    """What comes from the residual stream is so correlated that it needs float32. The wide inputs cost most, and do not."""
+    """Inputs from the residual stream are so correlated that they need float32. The wide, costly ones do not."""
     is_wide = inputs[0].shape[-1] > network.embedding.weight.shape[1]
     return Metric(*moments(inputs, shares, network.fastest if is_wide else torch.float32))

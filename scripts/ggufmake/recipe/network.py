@@ -167,9 +167,9 @@ class Network:
             return call
 
         outputs: list[Tensor] = []
-        with replaced({module: traced(module, module.forward) for module in stack}):
-            with watching([self._head], lambda _, __, logits: outputs.append(logits)):
-                logits = self._model(self._tokens, use_cache=False).logits
+        tracers = {module: traced(module, module.forward) for module in stack}
+        with replaced(tracers), watching([self._head], lambda _, __, logits: outputs.append(logits)):
+            logits = self._model(self._tokens, use_cache=False).logits
         # Softmax ignores what all logits have in common, unless the model caps them first.
         self._centres = not self.is_tied and torch.equal(logits, outputs[-1])
 

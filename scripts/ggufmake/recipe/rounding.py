@@ -40,7 +40,7 @@ class Metric:
         self.importance = torch.empty(width).index_copy_(0, self.order, self.pivots)
 
     def _substitute(self, columns: torch.Tensor, transposed: bool) -> torch.Tensor:
-        """Solves in place with `feedback` or its transpose, by panels: torch's own solver is far slower than a product."""
+        """Solves in place with `feedback` or its transpose, by panels: torch's solver is far slower than a product."""
         matrix, starts = self.feedback.T if transposed else self.feedback, range(0, len(columns), PANEL)
         for start in starts if transposed else reversed(starts):
             here, known = slice(start, start + PANEL), slice(start) if transposed else slice(start + PANEL, None)
