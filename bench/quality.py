@@ -69,14 +69,15 @@ def main() -> None:
     parser.add_argument("--chunks", type=int, default=-1, help="of 512 tokens, for the baseline's imatrix")
     parser.add_argument("--folder", type=Path, default=Path(".bench"))
     options = parser.parse_args()
-    folder = options.folder.absolute() / f"quality-{Path(options.source).name}"
+    model = Path(options.source).name
+    folder = options.folder.absolute() / f"quality-{model}"
     folder.mkdir(parents=True, exist_ok=True)
     texts, imatrix, recipes = write_texts(folder, options.wikitext), folder / "wiki.imatrix.gguf", {}
 
     def make(pattern: str, quant: str = "") -> Path:
         entry = {"source": options.source, "imatrix": imatrix.name, "recipes": recipes}
-        files.write_json(folder / "config.yaml", {"models": {"model": entry}})
-        target = pattern.format(model="model", quant=quant)
+        files.write_json(folder / "config.yaml", {"models": {model: entry}})
+        target = pattern.format(model=model, quant=quant)
         print(f"{target}: {measure([Path(sysconfig.get_path('scripts'), 'ggufmake'), target], folder)}", flush=True)
         return folder / target
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from ggufmake import encoders
 from ggufmake.ggml import Ggml
 
-Bytes, Floats = NDArray[np.uint8], NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
 EVEN = 1e-3
 
 

@@ -8,6 +8,7 @@ import json
 import tempfile
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from ggufmake import console, files
 from ggufmake.ggml import Ggml
 from ggufmake.llama.build import Build
 from ggufmake.recipe import calibration, grid, options
-from ggufmake.recipe.network import EMBEDDING, Layer, Network, Site, watching
+from ggufmake.recipe.network import EMBEDDING, Forward, Layer, Network, Site, watching
 from ggufmake.recipe.rounding import Metric
 
 SAMPLED_ROWS = 256
@@ -98,14 +99,17 @@ class _Measurement:
         errors = (torch.from_numpy(self._ggml.dequantize(kind, data)) - rows).square() @ metric.importance
         return float((errors / metric.importance.sum() / rows.square().mean(dim=1).clamp(min=1e-30)).mean())
 
-    def _backward(self, sites: list[Site], found: list[Evidence], run: Any, hidden: Tensor, pull: Any) -> Tensor:
+    def _backward(
+        self, sites: list[Site], found: list[Evidence], run: Forward, hidden: Tensor, pull: Tensor | None
+    ) -> Tensor:
         """Adds one batch to the evidence of some sites, and returns the gradient at their layer's input."""
         seen: dict[Module, tuple[Tensor, Tensor]] = {}
         modules = [module for site in sites for module in site.modules]
         with torch.enable_grad(), watching(modules, lambda module, *pair: seen.update({module: pair})):
             result = run(hidden := hidden.clone().requires_grad_())
         wanted = [hidden, *(seen[module][1] for module in modules)]
-        gradient, *others = torch.autograd.grad(result, wanted, pull(result.detach()), materialize_grads=True)
+        pull = self._probe(result.detach()) if pull is None else pull
+        gradient, *others = torch.autograd.grad(result, wanted, pull, materialize_grads=True)
         gradients = dict(zip(modules, others, strict=True))
         for site, evidence in zip(sites, found, strict=True):
             evidence.add(seen[site.modules[0]][0], {module: gradients[module] for module in site.modules})
@@ -120,7 +124,7 @@ class _Measurement:
 
     def head(self, hidden: Tensor) -> tuple[list[Tensor], Evidence]:
         network, evidence = self._network, Evidence()
-        gradients = [self._backward([network.exit], [evidence], network.finish, each, self._probe) for each in hidden]
+        gradients = [self._backward([network.exit], [evidence], network.finish, each, None) for each in hidden]
         if not network.is_tied:
             self._appraise(network.exit, evidence, 1)
         return gradients, evidence
@@ -129,10 +133,8 @@ class _Measurement:
         found = [Evidence() for _ in layer.sites]
         with self._network.loaded(layer.module):
             for place, each in enumerate(hidden):
-                pull = gradients[place]
-                gradients[place] = self._backward(
-                    layer.sites, found, lambda given: self._network.step(layer, given), each, lambda _, pull=pull: pull
-                )
+                run = partial(self._network.step, layer)
+                gradients[place] = self._backward(layer.sites, found, run, each, gradients[place])
         for site, evidence in zip(layer.sites, found, strict=True):
             self._appraise(site, evidence, TEMPER)
 
