@@ -9,6 +9,9 @@ models:
     prompts:
       - chat: What is the capital of France?
         expect: Paris
+    # Tuned files: the most faithful that fit a size. Ask for one as you would for a type.
+    recipes:
+      best: {size: 100MB}
 
   calm2-7b-chat:
     source: cyberagent/calm2-7b-chat
@@ -29,6 +32,10 @@ models:
 
 # The types that a bare run builds. A target can name any other that llama-quantize knows.
 quants: [q5_k_m]
+
+# For models/reports/MODEL/index.html. Twice the effort takes twice as long, for smaller error bars.
+evaluation:
+  effort: 1
 
 # false leaves all encoding to llama-quantize. The bytes are the same either way.
 fast_encoders: true

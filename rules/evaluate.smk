@@ -7,6 +7,7 @@ rule passages:
     input:
         paths.LLAMA_CPP.format(part="library"),
         paths.LLAMA_CPP.format(part="template"),
+        measuring.downloaded_text,
         base=paths.BASE,
         manifest=paths.BASE_MANIFEST,
     output:

@@ -3,11 +3,33 @@ from ggufmake.run.measuring import WHOLE_MACHINE, Measuring
 measuring = Measuring(plan)
 
 
+rule download_text:
+    """Fetch a Hub dataset's file, to calibrate or evaluate on."""
+    output:
+        paths.TEXT,
+    log:
+        "models/logs/texts/{digest}.log",
+    benchmark:
+        "models/logs/texts/{digest}.tsv"
+    priority: 50
+    localrule: True
+    conda:
+        CONDA
+    threads: 1
+    resources:
+        mem_mb=500,
+    params:
+        location=measuring.hub_text,
+    shell:
+        "{JOB} texts:download --log {log:q} --location={params.location:q} --output {output:q}"
+
+
 rule corpus:
     """Have the model write its calibration text, or take it from the user's."""
     input:
         paths.LLAMA_CPP.format(part="library"),
         paths.LLAMA_CPP.format(part="template"),
+        measuring.downloaded_text,
         base=paths.BASE,
         manifest=paths.BASE_MANIFEST,
     output:

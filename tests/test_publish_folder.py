@@ -14,6 +14,7 @@ from ggufmake.gguf_file import GgufFile
 from ggufmake.llama import splitter
 from ggufmake.llama.runtime import Model
 from ggufmake.publish import parts, privacy
+from ggufmake.report.tables import estimate
 from workfolder import rules_in
 
 FOLDER = "models/publish/tiny"
@@ -50,6 +51,14 @@ def test_a_hub_models_folder_has_files_checksums_licence_and_card(work, hub, tin
     assert f"{work.json('models/reports/tiny/q8_0.stats.json')['bits_per_weight']:.2f}" in body
     assert re.search(r"\n(`{4,})text\n.*passed: token ids.*``` <script>.*\n\1\n", body, re.DOTALL)
     assert not [path for _, path, _ in hub.requests if "tiny-GGUF" in path]
+
+
+def test_the_card_has_the_evaluations_that_were_made(built):
+    built.configure(evaluation={"effort": 0.1})
+    built.make("models/reports/tiny/q4_k_m.evaluation.json")
+    built.make("models/publish/tiny/SHA256SUMS")
+    kl = built.json("models/reports/tiny/q4_k_m.evaluation.json")["texts"]["self-written"]["kl"]
+    assert f"| {estimate(kl)} " in (built / "models/publish/tiny/README.md").read_text()
 
 
 def test_the_folder_follows_the_config_and_survives_a_failed_rebuild(built):

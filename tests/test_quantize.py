@@ -43,7 +43,7 @@ def stock(built, build):
 
 
 def write_imatrix(work, without=(), stretched=()):
-    path, random = work / "an imatrix.gguf", np.random.default_rng(0)
+    path, random = work / "an {imatrix}.gguf", np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, "imatrix")
     writer.add_array("imatrix.datasets", ["corpus.txt"])
     writer.add_uint32("imatrix.chunk_count", 3)

@@ -1,4 +1,4 @@
-"""Trained models from the Hub. They take 0.7 GB in your Hub cache."""
+"""Trained models from the Hub. They take 1.2 GB in your Hub cache."""
 
 import importlib
 from pathlib import Path
@@ -37,6 +37,11 @@ def test_an_embedding_model_gets_checks_and_a_smoke_test_that_fit_it(tmp_path):
     assert built.checks["logits"]["compared"] == "hidden states"
     found = built.smoke()["embeddings"]
     assert found["dimensions"] == 384 and found["related"] > found["unrelated"] + 0.3
+
+
+def test_xlm_robertas_tokenizer_is_built_with_its_limit_stated(tmp_path):
+    built = stages.build(fetched("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", tmp_path))
+    assert any("joins kana" in limit for limit in built.checks["token_ids"]["limits"])
 
 
 def test_a_right_conversion_is_well_within_the_tolerance_and_answers(smol):

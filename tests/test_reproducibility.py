@@ -33,7 +33,7 @@ def test_a_folder_rebuilds_with_its_imatrix_or_the_input_that_differs_is_named(b
     built.make(FILE)
     empty, moved = WorkFolder(tmp_path / "empty"), shutil.copytree(tiny, tmp_path / "moved")
     rebuild = ["rebuild", built / MANIFEST, "--source", moved]
-    assert "an imatrix.gguf, which is not here" in empty.refuse(*rebuild)
+    assert "an {imatrix}.gguf, which is not here" in empty.refuse(*rebuild)
     assert "The imatrix" in empty.refuse(*rebuild, "--imatrix", built / FILE)
 
     rebuild += ["--imatrix", imatrix.rename(tmp_path / "renamed.gguf")]

@@ -23,6 +23,7 @@ ADAPTER_REVISION = "models/hf/{model}.adapter-revision.json"
 ADAPTER_SNAPSHOT = "models/hf/{model}.adapter-snapshot.json"
 # Stands for the downloaded weights, so that `ggufmake clean` can free them without making anything stale.
 WEIGHTS = "models/hf/{model}.weights"
+TEXT = "models/hf/texts/{digest}"
 VOCAB = "models/vocab/{model}/vocab.json"
 TOKENIZER = "models/vocab/{model}/tokenizer.json"
 BASE = "models/gguf/{model}.gguf"

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import re
+import tempfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from ggufmake import files, paths
 from ggufmake.errors import UserError
 
 HUB_FILES = (
@@ -30,13 +32,29 @@ def _on_hub(location: str) -> re.Match[str] | None:
     return next(filter(None, (pattern.fullmatch(location) for pattern in HUB_FILES)), None)
 
 
-def local_file(location: str) -> Path | None:
-    """None for a file on the Hub."""
+def is_on_hub(location: str) -> bool:
+    return bool(_on_hub(location))
+
+
+def path_of(location: str) -> Path:
+    """For a file on the Hub, where `download` puts it."""
     if _on_hub(location):
-        return None
+        return Path(paths.TEXT.format(digest=files.digest(location)))
     if not Path(location).is_file():
         raise UserError(f"The text {location} is not a file.", FORMS)
     return Path(location)
+
+
+def download(location: str, output: Path) -> None:
+    """Fetch a dataset's file, in a step of its own because a cluster's compute nodes may be offline."""
+    from ggufmake import hub
+
+    match = _on_hub(location)
+    assert match
+    cached = hub.dataset_file(match["dataset"], unquote(match["revision"] or "main"), unquote(match["name"]))
+    with tempfile.TemporaryDirectory() as scratch:
+        files.link(cached, copy := Path(scratch, output.name))
+        copy.replace(output)
 
 
 def public_name(location: str) -> str:
@@ -46,15 +64,9 @@ def public_name(location: str) -> str:
 
 def read(location: str, limit: int) -> str:
     """At most `limit` characters from its start, with plain line ends."""
-    if match := _on_hub(location):
-        from ggufmake import hub
-
-        path = hub.dataset_file(match["dataset"], unquote(match["revision"] or "main"), unquote(match["name"]))
-    else:
-        path = Path(location)
     parts, length = [], 0
     try:
-        for part in _parts(path):
+        for part in _parts(path_of(location), public_name(location).lower()):
             parts.append(part)
             if (length := length + len(part)) >= limit:
                 break
@@ -67,8 +79,7 @@ def read(location: str, limit: int) -> str:
     return text.encode(errors="replace").decode()  # JSON can spell half of a surrogate pair
 
 
-def _parts(path: Path) -> Iterator[str]:
-    name = path.name.lower()
+def _parts(path: Path, name: str) -> Iterator[str]:
     if name.endswith(".parquet"):
         from pyarrow import parquet
 

@@ -143,11 +143,12 @@ class _Measurement:
         network, table = self._network, self._network.embedding
         evidence = head if network.is_tied else Evidence()
         masses = sum(evidence.masses.values(), torch.zeros(len(table.weight)))
+        rows: list[Tensor] = []
         for tokens, pull in zip(batches, gradients, strict=True):
-            rows: list[Tensor] = []
+            rows.clear()
             with (
                 torch.enable_grad(),
-                watching([table], lambda _, __, out, rows=rows: rows.append(out.requires_grad_())),
+                watching([table], lambda _, __, out: rows.append(out.requires_grad_())),
             ):
                 hidden = network.begin(tokens)
             scale = rows[0].detach().norm() / table.weight[tokens].norm()  # some families multiply their embeddings

@@ -19,7 +19,7 @@ def _existing(location: str) -> str:
     """A missing text stops the run before any costly step. It is no input: Snakemake would read braces in its name."""
     try:
         if location:
-            texts.local_file(location)
+            texts.path_of(location)
     except UserError as error:
         fail(error)
     return location
@@ -48,6 +48,14 @@ class Measuring:
     def calibration_text(self, wildcards: Wildcards) -> str:
         location = self._config.models[wildcards.model].calibration_text
         return _existing(location if location and location != SELF else "")
+
+    def hub_text(self, wildcards: Wildcards) -> str:
+        locations = [*self._locations.values(), *(entry.calibration_text for entry in self._config.models.values())]
+        return next(location for location in locations if location and files.digest(location) == wildcards.digest)
+
+    def downloaded_text(self, wildcards: Wildcards) -> list[str]:
+        location = self.evaluation_text(wildcards) if wildcards.get("text") else self.calibration_text(wildcards)
+        return [str(texts.path_of(location))] if texts.is_on_hub(location) else []
 
     def evaluation_text(self, wildcards: Wildcards) -> str:
         return _existing(self._locations[wildcards.text])
