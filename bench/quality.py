@@ -46,7 +46,7 @@ def write_texts(folder: Path, wikitext: Path) -> list[Path]:
 
 
 def run(part: str, *arguments: object) -> str:
-    command = [BUILD.bin(part) / f"llama-{part}", *arguments, "-t", BUILD.threads]
+    command = [BUILD.bin(part) / f"llama-{part}", *arguments, "--no-repack", "-t", BUILD.threads]
     return subprocess.check_output(list(map(str, command)), stderr=subprocess.STDOUT, errors="replace")
 
 

@@ -1,5 +1,6 @@
 """Runs a GGUF through llama-cpp-python, on the library that cmake built."""
 
+import codecs
 import ctypes
 import os
 import sys
@@ -223,7 +224,9 @@ class Model:
                 self._decode(context, [token])
                 progress.add()
             speed = len(pieces) / (time.perf_counter() - started)
-        return Reply(b"".join(pieces).decode(errors="replace"), len(pieces), round(speed, 1), stopped)
+        # The limit may fall inside a character, whose first bytes are then left out.
+        text = codecs.getincrementaldecoder("utf-8")("replace").decode(b"".join(pieces), final=stopped)
+        return Reply(text, len(pieces), round(speed, 1), stopped)
 
 
 def finite(values: NDArray[np.float32]) -> bool:
