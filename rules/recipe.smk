@@ -1,3 +1,7 @@
+# These jobs free and allocate large arrays without pause, and memory that goes back to the system is slow to get again.
+KEEP_MEMORY = "GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=2000000000:glibc.malloc.hugetlb=1"
+
+
 rule recipe_options:
     """List what a recipe allows. One that cannot be met is refused here, before any costly step."""
     input:
@@ -49,9 +53,9 @@ rule sensitivity:
         llama_cpp=lambda _: plan.llama_cpp,
         fingerprint=plan.fingerprint("recipe.sensitivity", after="corpus"),
     shell:
-        "{JOB} recipe.sensitivity:run --log {log:q} --snapshot {input.snapshot:q} --adapter {input.adapter:q}"
-        " --base {input.base:q} --corpus {input.corpus:q} --llama_cpp {params.llama_cpp:q} --threads {threads}"
-        " --output {output:q}"
+        "{KEEP_MEMORY} {JOB} recipe.sensitivity:run --log {log:q} --snapshot {input.snapshot:q}"
+        " --adapter {input.adapter:q} --base {input.base:q} --corpus {input.corpus:q}"
+        " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"
 
 
 rule tune:
@@ -85,7 +89,7 @@ rule tune:
         llama_cpp=lambda _: plan.llama_cpp,
         fingerprint=plan.fingerprint("quantize"),
     shell:
-        "{JOB} recipe.tune:run --log {log:q} --snapshot {input.snapshot:q} --adapter {input.adapter:q}"
+        "{KEEP_MEMORY} {JOB} recipe.tune:run --log {log:q} --snapshot {input.snapshot:q} --adapter {input.adapter:q}"
         " --base {input.base:q} --corpus {input.corpus:q} --sensitivity {input.sensitivity:q}"
         " --options {input.options:q} --name {wildcards.quant} --recipe {params.recipe:q}"
         " --fingerprint {params.fingerprint:q} --llama_cpp {params.llama_cpp:q} --threads {threads}"
