@@ -17,7 +17,6 @@ TIMES = {
     "q2_K": 14, "q3_K": 21, "q4_K": 15, "q5_K": 23, "q6_K": 24, "iq4_xs": 22, "iq4_nl": 14,
     "q4_0": 14, "q4_1": 23, "q5_0": 24, "q5_1": 26, "q8_0": 24, "f16": 36,
 }  # fmt: skip
-SLOWDOWN = 1.05
 # A recipe's speed is held to that of the nearest of these in size, whose name its file also carries inside.
 PEERS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0")
 
@@ -83,6 +82,6 @@ def run(base: Path, name: str, recipe: dict[str, Any], llama_cpp: dict[str, Any]
     usual = sum(time(name, plans[peer][name]) for name in names)
     limits = {
         "budget": spare + sum(sizes[name][kind] for name, kind in cheapest.items()),
-        "time_budget": max(SLOWDOWN * usual, sum(times[name][kind] for name, kind in cheapest.items())),
+        "time_budget": max(usual, sum(times[name][kind] for name, kind in cheapest.items())),
     }
     files.write_json(output, {"peer": peer, **limits, "sizes": sizes, "times": times})

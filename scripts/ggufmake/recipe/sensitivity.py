@@ -30,6 +30,9 @@ SAMPLED_ROWS = 256
 HELD_OUT = 4
 # A token counts by this power of its gradient's energy. The full power would leave only a few tokens counting.
 TEMPER = 0.5
+# The start of each sequence is only context. Its first tokens carry huge activations, which make their own predictions
+# so touchy that they would draw the budget to a few tensors.
+UNSCORED = 1 / 8
 EMBEDDING_MOMENTS = ("moments", "mean", "samples")
 
 
@@ -85,7 +88,7 @@ class _Measurement:
             weights = self._network.weights(link.name)
             power_of_rows = weights.square().mean(dim=1)
             chances = evidence.masses[link.module][link.rows] * power_of_rows
-            scale = float(chances.sum()) / self._tokens / 2
+            scale = float(chances.sum()) / self._tokens / (1 - UNSCORED) / 2
             rows = torch.multinomial(chances + 1e-30, SAMPLED_ROWS, replacement=True, generator=self._random)
             errors = {kind: self._error(kind, weights[rows], metric) for kind in kinds}
             self.costs[link.name] = {
@@ -120,6 +123,7 @@ class _Measurement:
         chances = logits.softmax(dim=-1)
         bits = np.unpackbits(np.frombuffer(self._bits.bytes(chances.numel() // 8 + 1), np.uint8), count=chances.numel())
         draw = chances.sqrt().mul_(torch.from_numpy(bits.view(np.int8)).view_as(chances).mul_(2).sub_(1))
+        draw[:, : int(UNSCORED * draw.shape[1])] = 0
         return draw.sub_(chances.mul_(draw.sum(dim=-1, keepdim=True)))
 
     def head(self, hidden: Tensor) -> tuple[list[Tensor], Evidence]:
