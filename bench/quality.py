@@ -108,7 +108,7 @@ def main() -> None:
             tuned = make(paths.QUANT, f"{variant}_{quant}")
             ratios = [divergence(base, tuned, text) / kl for text, kl in zip(texts, theirs, strict=True)]
             with redirect_stdout(io.StringIO()):
-                speeds = [bench.measure(BUILD, file, 1, 32, 2)["generation"]["value"] for file in (stock, tuned) * 2]
+                speeds = [bench.measure(BUILD, file, 1, 32, 2)["generation"]["value"] for file in (stock, tuned) * 4]
             speed = max(speeds[1::2]) / max(speeds[::2])
             rows.append([quant, variant, tuned.stat().st_size / 1e6, *ratios, statistics.geometric_mean(ratios), speed])
             print(*rows[-2:], sep="\n", flush=True)

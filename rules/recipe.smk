@@ -51,11 +51,11 @@ rule sensitivity:
         **sizing.resources("tune"),
     params:
         llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("recipe.sensitivity", after="corpus"),
+        fingerprint=plan.fingerprint("recipe.sensitivity"),
     shell:
         "{KEEP_MEMORY} {JOB} recipe.sensitivity:run --log {log:q} --snapshot {input.snapshot:q}"
         " --adapter {input.adapter:q} --base {input.base:q} --corpus {input.corpus:q}"
-        " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"
+        " --fingerprint {params.fingerprint:q} --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"
 
 
 rule tune:

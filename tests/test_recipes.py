@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from ggufmake import config, encoders, files
 from ggufmake.errors import UserError
 from ggufmake.ggml import Ggml
 from ggufmake.gguf_file import GgufFile
-from ggufmake.recipe import allocation, grid, options, rounding, sensitivity, tune
+from ggufmake.recipe import allocation, appraisal, grid, options, rounding, rows, sensitivity, tune
+from ggufmake.recipe.findings import Findings
 from test_families import saved
 from tiny_models import corpus
 from workfolder import WorkFolder, rules_in
@@ -27,15 +29,46 @@ def ggml(ggml_library):
     return Ggml(ggml_library)
 
 
+def uncorrelated(energy):
+    return rounding.Metric(energy.diag(), 0 * energy, 10**9)
+
+
 @pytest.mark.parametrize("kind", sorted(encoders.TYPES))
-def test_levels_packed_on_a_grid_are_what_ggml_reads(kind, ggml):
-    random, found = np.random.default_rng(1), grid.of(ggml, kind)
-    data = ggml.quantize(kind, random.standard_normal((5, 512), np.float32))
-    levels = random.integers(len(found.marks), size=(512, 5)).astype(np.uint8)
-    first, last = found.bounds(data)
-    expected = first + found.marks[levels.T] * (last - first)
-    np.testing.assert_allclose(ggml.dequantize(kind, found.pack(data, levels)), expected, atol=1e-5)
-    assert found.is_even == (not kind.startswith("iq")) and np.all(np.diff(found.marks) > 0)
+def test_the_rounded_values_are_what_ggml_reads(kind, ggml):
+    random = torch.Generator().manual_seed(1)
+    weights, inputs = torch.randn(37, 512, generator=random), torch.randn(300, 512, generator=random)
+    weights[0], weights[1], weights[2, :256], weights[3, 7] = 0, 0.25, 0, 500
+    weights[4:8] *= torch.tensor([[1e-30], [1e-6], [1e-3], [1e3]])
+    weights[8], weights[9], inputs[:, 5] = weights[8].abs(), -weights[9].abs(), 0
+    data, errors = rounding.quantize(ggml, kind, weights, rounding.Metric(inputs.T @ inputs, inputs[0] * 0, 300))
+    assert torch.equal(weights - torch.from_numpy(ggml.dequantize(kind, data)), errors)
+    assert torch.all(errors[6:].norm(dim=1) < 0.6 * weights[6:].norm(dim=1)) and not errors[0].any()
+
+
+@pytest.mark.parametrize("kind", sorted(encoders.TYPES))
+def test_the_search_for_scales_is_better_than_ggmls(kind, ggml):
+    random = torch.Generator().manual_seed(2)
+    weights, energy = torch.randn(128, 512, generator=random), torch.randn(512, generator=random).exp()
+    theirs = weights - torch.from_numpy(ggml.dequantize(kind, ggml.quantize(kind, weights.numpy(), energy.numpy())))
+    ours = rounding.quantize(ggml, kind, weights, uncorrelated(energy))[1]
+    assert (ours.square() @ energy).sum() < (theirs.square() @ energy).sum()
+
+
+def test_a_width_that_fits_no_block_is_kept_at_16_bits(ggml):
+    weights = torch.arange(120.0).view(3, 40)
+    assert not rounding.quantize(ggml, "f16", weights, uncorrelated(torch.ones(40)))[1].any()
+
+
+@pytest.mark.parametrize("height", [96, 256])
+def test_rows_make_up_for_each_other_as_far_as_foreseen(height, ggml):
+    random = torch.Generator().manual_seed(3)
+    mixing, weights = torch.randn(4, height, generator=random), torch.randn(height, 256, generator=random)
+    seen, unseen = torch.randn(2, 2048, 4, generator=random) @ mixing + torch.randn(2, 2048, height, generator=random)
+    relay = rows.Relay.fit(rows.moments(seen, torch.ones(len(seen))))
+    quantize = partial(rounding.quantize, ggml, "q5_K", metric=uncorrelated(torch.ones(256)))
+    relayed = weights - torch.from_numpy(ggml.dequantize("q5_K", relay.quantize(weights, quantize)))
+    left = (unseen @ relayed).square().sum() / (unseen @ quantize(weights)[1]).square().sum()
+    assert left < 0.6 and left == pytest.approx(relay.exposure(rows.moments(unseen, torch.ones(len(seen)))), rel=0.15)
 
 
 @pytest.mark.parametrize("kind", ["q3_K", "q4_K", "iq4_nl", "q5_1", "q8_0"])
@@ -49,7 +82,7 @@ def test_compensation_lowers_the_error_on_inputs_that_it_has_not_seen(kind, ggml
         return (unseen @ (torch.from_numpy(ggml.dequantize(kind, data)) - weights).T).square().mean()
 
     plain = grid.encode(ggml, kind, weights.numpy(), metric.energy.numpy())
-    assert error(rounding.quantize(ggml, kind, weights, metric)) < 0.5 * error(plain)
+    assert error(rounding.quantize(ggml, kind, weights, metric)[0]) < 0.5 * error(plain)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -82,7 +115,7 @@ def tuned_without_snakemake(built, **recipe):
     def run():
         os.chdir(built.folder)
         options.run(built.gguf, "best", recipe, {}, allowed)
-        sensitivity.run(built.snapshot, [], built.gguf, text, {}, 1, costs)
+        sensitivity.run(built.snapshot, [], built.gguf, text, "", {}, 1, costs)
         tune.run(built.snapshot, [], built.gguf, text, costs, allowed, "best", recipe, "", {}, 1, file)
 
     stages.forked(run)
@@ -123,12 +156,12 @@ def test_a_recipe_fits_its_size_and_takes_its_place_in_the_report(tuned):
 
 def test_another_recipe_measures_nothing_again_and_keeps_its_start_and_pins(tuned, tmp_path, ggml_library):
     work = tuned.copy(tmp_path / "work")
-    work.configure_model(recipes={"best": {"start": "Q4_K_M", "pin": {"blk.1.ffn_*": "IQ3_S", "output": "f16"}}})
+    work.configure_model(recipes={"best": {"start": "Q4_K_M", "pin": {"blk.1.ffn_*": "IQ2_XXS", "output": "f16"}}})
     assert rules_in(work.make(TUNED)) == {"recipe_options", "tune"}
     ours, stock = (GgufFile(work / path, ggml_library).tensors for path in (TUNED, STOCK))
     changed = {name: tensor.type for name, tensor in ours.items() if tensor.type != stock[name].type}
     assert changed == {"output.weight": "f16"} | {
-        f"blk.1.ffn_{part}.weight": "iq3_s" for part in ("up", "gate", "down")
+        f"blk.1.ffn_{part}.weight": "iq2_xxs" for part in ("up", "gate", "down")
     }
 
 
@@ -141,16 +174,23 @@ def test_the_smallest_size_is_named_and_can_be_met(tuned, tmp_path):
     assert least - 1000 < (work / TUNED).stat().st_size <= least
 
 
-def test_a_killed_job_resumes_to_the_same_bytes(tuned, tmp_path):
+@pytest.mark.parametrize(
+    ("target", "checkpoint", "message"),
+    [
+        (TUNED, "done", "Resuming tiny-best.gguf"),
+        ("models/recipes/tiny.sensitivity.safetensors", "backward", "Resuming the measuring"),
+    ],
+)
+def test_a_killed_job_resumes_to_the_same_bytes(target, checkpoint, message, tuned, tmp_path):
     work = tuned.copy(tmp_path / "work")
-    (work / TUNED).unlink()
-    process = work.start(TUNED, start_new_session=True)
-    while process.poll() is None and not any(work.path.glob("models/.work/drafts/*/state.json")):
+    (work / target).unlink()
+    process = work.start(target, start_new_session=True)
+    while process.poll() is None and not any(work.path.glob(f"models/.work/drafts/*/*/{checkpoint}")):
         time.sleep(0.001)
     os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
-    assert "Resuming tiny-best.gguf" in work.make(TUNED)
-    assert files.sha256(work / TUNED) == files.sha256(tuned / TUNED)
+    assert message in work.make(target)
+    assert files.sha256(work / target) == files.sha256(tuned / target)
     assert not any(work.path.glob("models/.work/drafts/*"))
 
 
@@ -174,3 +214,15 @@ def test_a_published_recipe_rebuilds_to_the_same_bytes(tuned, tiny, tmp_path):
 def test_a_mistaken_recipe_is_named(recipes, message):
     with pytest.raises(UserError, match=message):
         config.load([config.SHIPPED], {"models": {"m": {"source": "a/b", "recipes": recipes}}, "quants": ["best"]})
+
+
+def test_a_type_that_would_overflow_on_huge_activations_is_not_chosen(tmp_path, build):
+    source = saved(tmp_path, "llama 3")
+    with families.editing_weights(source) as weights:
+        weights["model.layers.0.post_attention_layernorm.weight"] *= 1000
+    built = stages.build(source)
+    file = tuned_without_snakemake(built, size="1GB")
+    costs = Findings.read(built.folder / "costs").costs
+    assert costs["blk.0.ffn_down.weight"]["f16"] == appraisal.RUIN > 1000 * costs["blk.1.ffn_down.weight"]["f16"]
+    with stages.Model(build, file) as model:
+        assert np.isfinite(model.outputs(list(range(40, 64)))).all()

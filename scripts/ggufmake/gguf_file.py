@@ -18,6 +18,7 @@ from ggufmake.errors import UserError
 from ggufmake.ggml import Ggml
 
 SLAB_WEIGHTS = 1 << 20
+EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 
 
 class _Options(ctypes.Structure):
@@ -121,3 +122,12 @@ class GgufFile:
             header = ctypes.create_string_buffer(self._parser.gguf_get_meta_size(context))
             self._parser.gguf_get_meta_data(context, header)
             return header.raw, self._tensors(context, len(header))
+
+    def lay_out(self, path: Path, types: Mapping[str, str]) -> dict[str, Tensor]:
+        """Gives a file that header, and room for its tensors. Any that it already holds are kept."""
+        header, layout = self.retyped(types)
+        path.touch()
+        with path.open("r+b") as file:
+            file.write(header)
+            file.truncate(max(tensor.offset + tensor.size for tensor in layout.values()) + 64)
+        return layout

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..ggml import Ggml
-from .formats import ERROR_LANES, FORMATS, SOURCE_BYTES, SOURCES
+from .formats import ERROR_LANES, FORMATS, LATTICES, PANEL, PANEL_ROWS, SOURCE_BYTES, SOURCES
 from .hard_rows import hard_importance, hard_rows
 
 TYPES = frozenset(FORMATS)
+Floats = NDArray[np.float32]
 
 
 def _run(kernel: str, *arguments: int | NDArray[np.generic] | None) -> int:
@@ -45,6 +46,27 @@ def encode(
             variances = np.empty(len(rows), np.float32)
             _run("row_variances", rows, source, len(rows), width, variances)
     return bool(_run(name, rows, source, len(rows) * per_row, per_row, importance, variances, out))
+
+
+def round_panel(
+    name: str, aims: Floats, weights: Floats, pulls: Floats, pivots: Floats, scales: Floats, levels: NDArray[np.uint8]
+) -> None:
+    """Round whole groups of columns, each a line of `aims`, with error compensation.
+
+    Column j is drawn by pulls[j, i] times the error of each earlier column i, and its own error costs pivots[j].
+    `weights` become their errors. `scales` come as each group's two units, and become its step and its offset.
+    """
+    arrays: list[NDArray[np.generic]] = [aims, weights, pulls, pivots, scales, levels]
+    columns, rows = aims.shape
+    groups, spare = divmod(columns, LATTICES[name].group_size)
+    shapes = aims.shape, aims.shape, (columns, columns), (columns,), (groups, 2, rows), aims.shape
+    if spare or not 0 < columns <= PANEL or not rows or rows % PANEL_ROWS:
+        raise ValueError(f"{name} cannot round a panel of shape {aims.shape}")
+    for array, shape in zip(arrays, shapes, strict=True):
+        kind = np.uint8 if array is levels else np.float32
+        if array.shape != shape or array.dtype != kind or not array.flags.c_contiguous:
+            raise ValueError(f"expected a contiguous {kind.__name__} array of shape {shape}")
+    _run(f"{name}-panel", *arrays, columns, rows)
 
 
 def agrees_with(ggml: Ggml, name: str) -> bool:

@@ -12,7 +12,7 @@ CODEBOOK = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89,
 BORDERS = (*((a + b) / 2 for a, b in pairwise(CODEBOOK)), 0)
 
 
-def _index(value: Value) -> Value:
+def nearest_entry(value: Value) -> Value:
     """The nearest entry. This line cuts the axis into 15 cells with one border each, so one comparison decides."""
     cell = larger(smaller(value * 0.07 + 7.88, 14), 0).to(INT)
     return where(value < lookup(BORDERS, cell), cell, cell + 1)
@@ -22,7 +22,7 @@ def _fit(x: Array, weights: Array) -> Value:
     def sums(density: Value) -> tuple[Value, Value]:
         cross, power = Variable(0.0), Variable(0.0)
         for i in x.indices():
-            q = lookup(CODEBOOK, _index(density * x[i]))
+            q = lookup(CODEBOOK, nearest_entry(density * x[i]))
             cross.add(weights[i] * q * x[i])
             power.add(weights[i] * q * q)
         return cross, power
@@ -51,7 +51,7 @@ def _packed(x: Array, steps: Array) -> Fields:
     for g in steps.indices():
         density, values, found = inverse(steps[g]), x.group(g, 32), levels.group(g, 32)
         for i in values.indices():
-            found[i] = _index(density * values[i])
+            found[i] = nearest_entry(density * values[i])
     return plane(to_words(levels), 4, 16)
 
 

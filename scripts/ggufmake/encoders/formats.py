@@ -5,6 +5,7 @@ from typing import NamedTuple
 SOURCE_BYTES = {"bf16": 2, "f16": 2, "f32": 4}
 SOURCES = tuple(SOURCE_BYTES)
 ERROR_LANES = 16
+PANEL, PANEL_ROWS = 128, 32
 
 
 class Format(NamedTuple):
@@ -27,4 +28,37 @@ FORMATS = {
     "q5_0": Format(32, 22, uses_row_variance=True),
     "q5_1": Format(32, 24, uses_row_variance=True),
     "q8_0": Format(32, 34, uses_importance=False),
+}
+
+
+class Lattice(NamedTuple):
+    """A weight is step * level + offset, and a group of weights shares one step and one offset."""
+
+    group_size: int
+    levels: tuple[int, int]
+    codes: tuple[int, int] | None = None  # steps and offsets are such multiples of a block's units, or else float16
+    is_even: bool = True
+
+    @property
+    def has_offset(self) -> bool:
+        return self.levels[0] == 0
+
+    @property
+    def level_count(self) -> int:
+        return self.levels[1] - self.levels[0] + 1 if self.is_even else 16
+
+
+LATTICES = {
+    "q2_K": Lattice(16, (0, 3), (0, 15)),
+    "q3_K": Lattice(16, (-4, 3), (-32, 31)),
+    "q4_K": Lattice(32, (0, 15), (0, 63)),
+    "q5_K": Lattice(32, (0, 31), (0, 63)),
+    "q6_K": Lattice(16, (-32, 31), (-128, 127)),
+    "iq4_xs": Lattice(32, (-127, 113), (-32, 31), is_even=False),
+    "iq4_nl": Lattice(32, (-127, 113), is_even=False),
+    "q4_0": Lattice(32, (-8, 7)),
+    "q4_1": Lattice(32, (0, 15)),
+    "q5_0": Lattice(32, (-16, 15)),
+    "q5_1": Lattice(32, (0, 31)),
+    "q8_0": Lattice(32, (-127, 127)),  # ggml's x86 kernels would get the sign of a product with -128 wrong
 }

@@ -1,11 +1,11 @@
-"""The functions that are compiled and called: one per type with and without an imatrix, and two for statistics."""
+"""The functions that are compiled and called: three for each type, and two for statistics."""
 
 from collections.abc import Callable
 from functools import partial
 
 from llvmlite import ir
 
-from . import codebook_quants, k_quants, simple_quants
+from . import codebook_quants, compensated, k_quants, simple_quants
 from .floats import from_brain, from_half
 from .formats import ERROR_LANES, FORMATS, SOURCES
 from .lanes import (
@@ -108,12 +108,14 @@ def _error_sums(module: ir.Module, register: int) -> None:
 
 
 def source_code(name: str, register: int) -> str:
-    """LLVM code for "row_variances", "error_sums", or a type's name with or without "-weighted"."""
+    """LLVM code for "row_variances", "error_sums", or a type's name: alone, or with "-weighted" or "-panel"."""
     module = ir.Module(name)
     if name == "row_variances":
         _row_variances(module, register)
     elif name == "error_sums":
         _error_sums(module, register)
+    elif name.endswith("-panel"):
+        compensated.panel(module, register, name.removesuffix("-panel"))
     else:
         _encoder(module, register, name.removesuffix("-weighted"), name.endswith("-weighted"))
     return str(module)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ggufmake import console, encoders, files, paths
 from ggufmake.ggml import LASTING_TYPE_COUNT, Ggml
-from ggufmake.gguf_file import GgufFile, Tensor
+from ggufmake.gguf_file import EMBEDDING, OUTPUT, GgufFile, Tensor
 from ggufmake.llama.quantizer import Plan, Quantizer
 from ggufmake.quantize import importance
 from ggufmake.quantize.sharing import Siblings
@@ -54,7 +54,7 @@ class _Stager:
         """False wherever llama-quantize might refuse the imatrix, so that it still gets the chance to."""
         entry = self._imatrix.get(tensor.name)
         if entry is None:
-            return not (self._imatrix and kind == "q2_K") or tensor.name in ("token_embd.weight", "output.weight")
+            return not (self._imatrix and kind == "q2_K") or tensor.name in (EMBEDDING, OUTPUT)
         return entry.size == tensor.weights // tensor.shape[1]
 
     def _encode(self, file: int, target: Tensor, rows: slice, is_sampled: bool) -> bool:
@@ -82,13 +82,11 @@ class _Stager:
 
     def write(self, path: Path, types: dict[str, str], routes: dict[str, str], threads: int) -> set[str]:
         """Returns the tensors that could not be supplied after all."""
-        header, layout = self._source.retyped({name: types[name] for name in routes})
+        layout = self._source.lay_out(path, {name: types[name] for name in routes})
         total = sum(layout[name].weights for name, route in routes.items() if route == ENCODED)
         progress, failed = console.Progress(f"Encoding {self._source.path.stem}", total), set()
-        with path.open("wb", buffering=0) as stream, ThreadPoolExecutor(threads) as pool:
+        with path.open("r+b", buffering=0) as stream, ThreadPoolExecutor(threads) as pool:
             file, tasks = stream.fileno(), []
-            _write(file, np.frombuffer(header, np.uint8), 0)
-            stream.truncate(max(tensor.offset + tensor.size for tensor in layout.values()) + 64)
             for name, target in layout.items():
                 if routes.get(name) != ENCODED:
                     tasks.append((name, 0, pool.submit(self._copy, file, target, routes.get(name))))

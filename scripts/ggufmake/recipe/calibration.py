@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +23,18 @@ from ggufmake.source.lora import Lora
 
 CHUNK, BATCH, FEWEST_BATCHES = 256, 4, 4
 PANEL = 1024
+HELD_OUT = 4
+Item = TypeVar("Item")
+
+
+def machine() -> dict[str, str]:
+    """What the last bits of torch's results depend on, apart from the number of threads."""
+    return {"cpu": torch.cpu.get_capabilities()["cpu_name"], "kernels": torch.backends.cpu.get_cpu_capability()}
+
+
+def split(batches: list[Item]) -> tuple[list[Item], list[Item]]:
+    """Those to fit on, and those that show how much of the gain holds on other text."""
+    return [batch for place, batch in enumerate(batches) if place % HELD_OUT], batches[::HELD_OUT]
 
 
 def load(

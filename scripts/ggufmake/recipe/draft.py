@@ -1,28 +1,47 @@
-"""A GGUF that is filled in one tensor at a time, and that a killed job takes up again."""
+"""Work in progress, which a killed job takes up again."""
 
+import io
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 
 from ggufmake import files
 from ggufmake.gguf_file import GgufFile
 from ggufmake.recipe.grid import Bytes
 
 
+class Desk:
+    def __init__(self, root: Path, key: str) -> None:
+        """What `root` holds is kept only if it was made under the same `key`."""
+        self._root, self.folder = root, root / key
+        if not self.folder.exists():
+            self.clear()
+            self.folder.mkdir(parents=True)
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def save(self, name: str, value: object) -> None:
+        torch.save(value, content := io.BytesIO())
+        files.write_bytes(self.folder / name, content.getvalue())
+
+    def load(self, name: str) -> Any:
+        return torch.load(self.folder / name, weights_only=True)
+
+    def clear(self) -> None:
+        shutil.rmtree(self._root, ignore_errors=True)
+
+
 class Draft:
-    def __init__(self, folder: Path, key: str, base: GgufFile, types: dict[str, str]) -> None:
-        """What the folder holds is kept only if it was made under the same `key`."""
-        self._folder, self._key, self.path = folder, key, folder / "draft.gguf"
-        header, self._layout = base.retyped(types)
-        state = files.read_json(folder / "state.json") if (folder / "state.json").exists() else {}
-        self.done: list[str] = state["done"] if state.get("key") == key and self.path.exists() else []
-        if not self.done:
-            self.discard()
-            folder.mkdir(parents=True)
-            with self.path.open("wb") as file:
-                file.write(header)
-                file.truncate(max(tensor.offset + tensor.size for tensor in self._layout.values()) + 64)
+    """A GGUF that is filled in one tensor at a time."""
+
+    def __init__(self, desk: Desk, base: GgufFile, types: dict[str, str]) -> None:
+        self._desk, self.path = desk, desk.folder / "draft.gguf"
+        self.done: list[str] = desk.load("done") if desk.has("done") else []
+        self._layout = base.lay_out(self.path, types)
 
     def type_of(self, name: str) -> str:
         return self._layout[name].type
@@ -40,7 +59,4 @@ class Draft:
 
     def checkpoint(self) -> None:
         files.flush(self.path)
-        files.write_json(self._folder / "state.json", {"key": self._key, "done": self.done})
-
-    def discard(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._desk.save("done", self.done)

@@ -1,4 +1,4 @@
-"""The values that a block of a ggml type can hold once its scales are fixed, and the bits that choose among them.
+"""Turns levels, steps and offsets into the bytes of a ggml type.
 
 No layout is written down here. Flipping each bit of a block, and asking ggml what changed, finds it.
 """
@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufmake import encoders
+from ggufmake.encoders.formats import LATTICES
 from ggufmake.ggml import Ggml
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
-EVEN = 1e-3
 
 
 def encode(ggml: Ggml, kind: str, rows: Floats, importance: Floats) -> Bytes:
@@ -26,54 +26,77 @@ def encode(ggml: Ggml, kind: str, rows: Floats, importance: Floats) -> Bytes:
     return ggml.quantize(kind, rows, importance)
 
 
-class Grid:
-    """`marks` are the places of the levels, from 0 to 1, between a weight's first level and its last."""
+class _Field:
+    """A small integer that each weight or group of a block has. One that fills a byte is signed."""
 
+    def __init__(self, places: NDArray[np.intp], owners: NDArray[np.intp], effects: Floats, count: int) -> None:
+        """The bit at each place belongs to one of `count` owners, and its effect is in proportion to its value."""
+        self.places = places[np.lexsort((effects, owners))].reshape(count, -1)
+        moves = defaultdict(list)
+        for (owner, bit), place in np.ndenumerate(self.places):
+            moves[bit, int(place % 8)].append((owner, place // 8))
+        self._moves = {shifts: np.array(pairs).T for shifts, pairs in moves.items()}
+
+    def write(self, out: Bytes, numbers: NDArray[np.generic], lowest: int) -> None:
+        """`numbers` count from the lowest value. `out` is indexed by block, byte and row."""
+        stored = numbers.astype(np.uint8, copy=False).reshape(len(out), len(self.places), -1)
+        if self.places.shape[1] == 8:
+            stored = stored + np.uint8(lowest % 256)
+        for (bit, shift), (owners, places) in self._moves.items():
+            out[:, places] |= (stored[:, owners] >> bit & 1) << shift
+
+
+class Grid:
     def __init__(self, ggml: Ggml, kind: str) -> None:
-        self._ggml, self._kind, self.block_size = ggml, kind, ggml.block_size(kind)
+        self.lattice, self.block_size = LATTICES[kind], ggml.block_size(kind)
+        self.groups = self.block_size // self.lattice.group_size
         block = ggml.quantize(kind, np.random.default_rng(0).standard_normal((1, self.block_size), np.float32))
-        self._block_bytes = block.size
         flips = np.packbits(np.eye(8 * block.size, dtype=np.uint8), axis=1, bitorder="little")
         with np.errstate(invalid="ignore"):
             changes = np.abs(ggml.dequantize(kind, block ^ flips) - ggml.dequantize(kind, block))
-        own = np.flatnonzero((changes != 0).sum(axis=1) == 1)  # a scale's bit changes many weights
-        owners, sizes = changes[own].argmax(axis=1), changes[own].max(axis=1)
-        places = own[np.lexsort((sizes, owners))].reshape(self.block_size, -1)
+            grouped = changes.reshape(len(flips), self.groups, -1)
+            is_level = (changes != 0).sum(axis=1) == 1
+            is_code = ~is_level & ((grouped != 0).any(axis=2).sum(axis=1) == 1) & (self.groups > 1)
+            is_shift = np.isclose(grouped.min(axis=2).max(axis=1), changes.max(axis=1), rtol=1e-2)
 
-        moves = defaultdict(list)
-        for (weight, bit), place in np.ndenumerate(places):
-            moves[bit, int(place % 8)].append((weight, place // 8))
-        self._moves = {shifts: np.array(pairs).T for shifts, pairs in moves.items()}
-        self._mask = np.bitwise_or.reduce(flips[own])
-        count = 1 << places.shape[1]
-        self._codes = np.arange(count).astype(np.uint8)
-        every = self.pack(block.repeat(count, axis=0), self._codes[None].repeat(self.block_size, axis=0))
-        values = ggml.dequantize(kind, every)[:, 0]
-        # ggml's own q8_0 never holds -128, and its x86 kernels would get the sign of a product wrong.
-        self._codes = self._codes[np.argsort(values * np.sign(values[1] - values[0]))][kind == "q8_0" :]
-        values = values[self._codes]
-        self.marks: Floats = (values - values[0]) / (values[-1] - values[0])
-        self.is_even = bool(np.allclose(self.marks, np.linspace(0, 1, len(values)), atol=EVEN))
-        ends = np.array([[0, len(values) - 1]], np.uint8).repeat(self.block_size, axis=0)
-        self._ends = self.pack(np.zeros((2, block.size), np.uint8), ends)
+        def field(chosen: NDArray[np.bool_], effects: Floats) -> _Field:
+            own = effects[chosen]
+            return _Field(np.flatnonzero(chosen), own.argmax(axis=1), own.max(axis=1), effects.shape[1])
 
-    def bounds(self, data: Bytes) -> tuple[Floats, Floats]:
-        """Each weight's first and last level. A negative scale makes the first the higher."""
-        scales = data.reshape(-1, self._block_bytes) & ~self._mask
-        first, last = (self._ggml.dequantize(self._kind, (scales | end).reshape(data.shape)) for end in self._ends)
-        return first, last
+        self._block_bytes, self._levels = block.size, field(is_level, changes)
+        self._codes = [
+            field(bits, grouped.max(axis=2)) for bits in (is_code & ~is_shift, is_code & is_shift) if bits.any()
+        ]
+        self._halves = np.flatnonzero(~(is_level | is_code)[::8]).reshape(-1, 2)
 
-    def pack(self, data: Bytes, levels: Bytes) -> Bytes:
-        """The same scales with other levels. `levels` has one row for each column of weights."""
-        rows, blocks = len(data), len(levels) // self.block_size
-        codes = self._codes[levels].reshape(blocks, self.block_size, rows)
-        out = np.zeros((blocks, self._block_bytes, rows), np.uint8)
-        for (bit, shift), (weights, places) in self._moves.items():
-            out[:, places] |= (codes[:, weights] >> bit & 1) << shift
-        return (data.reshape(rows, blocks, -1) & ~self._mask | out.transpose(2, 0, 1)).reshape(rows, -1)
+    def units(self, columns: Floats) -> Floats:
+        """For each group and row, its block's two float16 numbers, which put every step and offset in reach."""
+        (first, last), values = self.lattice.levels, columns.reshape(-1, self.lattice.group_size, columns.shape[1])
+        low, high = np.minimum(values.min(axis=1), 0), values.max(axis=1)
+        needs = [(high - low) / last, -low] if self.lattice.has_offset else [np.maximum(high, -low) / -first, 0 * low]
+        peaks = np.stack(needs, axis=1).reshape(-1, self.groups, 2, columns.shape[1]).max(axis=1)
+        headroom = (
+            1 + self.lattice.level_count / 640
+        )  # a longer grid may fit better, and costs less the more levels it has
+        units = (peaks * (headroom / (self.lattice.codes or (1, 1))[1])).astype(np.float16)
+        return (units * np.array([[1], [-1]], np.float32)).repeat(self.groups, axis=0)
+
+    def pack(self, levels: Bytes, scales: Floats, units: Floats) -> Bytes:
+        """The last axis of each argument is the matrix's rows."""
+        rows = levels.shape[1]
+        out = np.zeros((len(levels) // self.block_size, self._block_bytes, rows), np.uint8)
+        self._levels.write(out, levels, self.lattice.levels[0])
+        if self.lattice.codes:
+            lowest, codes = self.lattice.codes[0], np.rint(scales / np.where(units, units, 1))
+            for place, field in enumerate(self._codes):
+                field.write(out, codes[:, place] - lowest, lowest)
+            scales = np.abs(units[:: self.groups])
+        bits = scales[:, : len(self._halves)].astype(np.float16).view(np.uint16)
+        out[:, self._halves[:, 0]], out[:, self._halves[:, 1]] = bits & 255, bits >> 8
+        return out.transpose(2, 0, 1).reshape(rows, -1)
 
 
 @cache
 def of(ggml: Ggml, kind: str) -> Grid | None:
     """None for a type whose weights are not chosen one by one."""
-    return Grid(ggml, kind) if kind in encoders.TYPES else None
+    return Grid(ggml, kind) if kind in LATTICES else None

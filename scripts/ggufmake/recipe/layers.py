@@ -1,6 +1,5 @@
 """Rounds a network from its embedding to its head, each matrix so as to undo the errors of all before it."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,37 +8,54 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ggufmake import console
 from ggufmake.ggml import Ggml
-from ggufmake.recipe import calibration, grid, rounding
+from ggufmake.gguf_file import EMBEDDING
+from ggufmake.recipe import calibration, rounding
 from ggufmake.recipe.draft import Draft
-from ggufmake.recipe.network import Forward, Layer, Link, Network, Site, input_of, replaced, watching
+from ggufmake.recipe.findings import Findings
+from ggufmake.recipe.network import Forward, Layer, Link, Network, Site, input_of, replaced, trim_memory, watching
 from ggufmake.recipe.rounding import Metric
-from ggufmake.recipe.sensitivity import EMBEDDING_MOMENTS
+from ggufmake.recipe.rows import Relay
 
 ROWS_AT_ONCE = 1 << 14
-# The whole of the least-squares correction would fit the calibration text too closely.
-CORRECTION = 0.5
+JUDGED_ROWS = 256
+TRIMMED_WIDTH = 8192  # the gaps that narrower matrices leave are not worth the time to get memory again
+# Held-out calibration text is nearer to the rest than users' texts are, so it overrates the correction.
+TRUST = 0.8
 
 
 class Tuner:
     """Two streams run side by side: `exact` through the source's weights, and `rounded` through the file's."""
 
-    def __init__(
-        self, network: Network, ggml: Ggml, draft: Draft, measured: dict[str, Tensor], batches: Tensor, compensate: bool
-    ) -> None:
-        self._compensate = compensate
-        self._network, self._ggml, self._draft, self._measured, self._batches = network, ggml, draft, measured, batches
+    def __init__(self, network: Network, ggml: Ggml, draft: Draft, findings: Findings, batches: Tensor) -> None:
+        self._network, self._ggml, self._draft, self._arrays, self._batches = (
+            network,
+            ggml,
+            draft,
+            findings.arrays,
+            batches,
+        )
         self._exact, self._rounded = list[Tensor](), list[Tensor]()
 
-    def _round(self, link: Link, metric: Metric, correct: Callable[[Tensor, Tensor], Tensor] | None = None) -> None:
-        weights, kind, pieces = self._network.weights(link.name), self._draft.type_of(link.name), []
-        for values, rows in zip(weights.split(ROWS_AT_ONCE), link.rows.split(ROWS_AT_ONCE), strict=True):
-            if not self._compensate:
-                pieces.append(grid.encode(self._ggml, kind, values.numpy(), metric.energy.numpy()))
-                continue
-            aim = values + CORRECTION * metric.solve(correct(values, rows)).T if correct else values
-            pieces.append(rounding.quantize(self._ggml, kind, aim, metric))
-        self._draft.write(link.name, np.concatenate(pieces))
+    def run(self, label: str) -> None:
+        progress = console.Progress(label, len(self._network.layers))
+        self._embedding()
+        self._network.release_vocabulary()
+        for layer in self._network.layers:
+            self._layer(layer)
+            self._draft.checkpoint()
+            progress.add()
+        self._head()
+
+    def _round(self, link: Link, aims: Tensor, metric: Metric) -> None:
+        arrays = self._arrays[link.name]
+        quantize = partial(rounding.quantize, self._ggml, self._draft.type_of(link.name), metric=metric)
+        if "pulls" in arrays:
+            data = Relay(arrays["order"], arrays["pulls"]).quantize(aims, quantize)
+        else:
+            data = np.concatenate([quantize(piece)[0] for piece in aims.split(ROWS_AT_ONCE)])
+        self._draft.write(link.name, data)
 
     def _adopt(self, site: Site) -> None:
         for link in site.links:
@@ -51,31 +67,45 @@ class Tuner:
         return all(link.name in self._draft.done for link in site.links)
 
     def _fit(self, site: Site, inputs: list[Tensor], exact: list[Tensor], drift: list[Tensor] | None) -> None:
-        """Least squares first moves the weights to where, on the rounded stream, they best give the exact outputs."""
-        shares = list(self._measured[site.links[0].name])
-        metric = calibration.metric(self._network, inputs, shares)
-        lost = [theirs - ours for theirs, ours in zip(exact, inputs, strict=True)]
-        across = calibration.product(inputs, lost, shares, self._network.fastest).to(self._network.fastest)
-        owed = calibration.product(inputs, drift, shares, self._network.fastest) if drift else None
-        for link in site.links:
-            self._round(
-                link,
-                metric,
-                lambda values, rows: (
-                    (across @ values.T.to(across.dtype)).float() + (0 if owed is None else owed[:, rows])
-                ),
-            )
+        """Least squares first moves the weights towards where, on the rounded stream, they best give the exact outputs.
 
-    def embedding(self) -> None:
+        They go only as far as held-out text bears out.
+        """
+        shares, fast = list(self._arrays[site.links[0].name]["shares"]), self._network.fastest
+        metric = calibration.metric(self._network, inputs, shares)
+        if len(metric.order) > TRIMMED_WIDTH:
+            trim_memory()
+        lost = [(theirs - ours).to(fast) for theirs, ours in zip(exact, inputs, strict=True)]
+        (inputs, unseen), (shares, unseen_shares) = calibration.split(inputs), calibration.split(shares)
+        roots = torch.cat(unseen_shares).sqrt()[..., None]
+        across = None if drift else calibration.product(inputs, calibration.split(lost)[0], shares, fast).to(fast)
+        for link in site.links:
+            aims = self._network.weights(link.name)
+            for values, rows in zip(aims.split(ROWS_AT_ONCE), link.rows.split(ROWS_AT_ONCE), strict=True):
+                columns, judged = values.T.to(fast), slice(None, None, -(-len(rows) // JUDGED_ROWS))
+                if drift:
+                    owed, wanted = calibration.split(
+                        [a @ columns + b[..., rows] for a, b in zip(lost, drift, strict=True)]
+                    )
+                    pull, want = calibration.product(inputs, owed, shares, fast), torch.cat(wanted)[..., judged]
+                else:
+                    pull, want = (across @ columns).float(), torch.cat(calibration.split(lost)[1]) @ columns[:, judged]
+                move = metric.solve(pull)
+                gain = torch.cat(unseen).to(fast) @ move[:, judged].to(fast) * roots
+                borne_out = (gain * want * roots).sum() / gain.square().sum().clamp(min=1e-30)
+                values.add_(move.T, alpha=TRUST * float(borne_out.clamp(0, 2)))
+            self._round(link, aims, metric)
+
+    def _embedding(self) -> None:
         network = self._network
         self._exact = [network.begin(tokens) for tokens in self._batches]
         if not self._is_done(network.entrance):
-            moments, mean, samples = (self._measured[key] for key in EMBEDDING_MOMENTS)
-            self._round(network.entrance.links[0], Metric(moments, mean, int(samples)))
+            moments, mean, samples = (self._arrays[EMBEDDING][key] for key in ("moments", "mean", "samples"))
+            self._round(network.entrance.links[0], network.weights(EMBEDDING), Metric(moments, mean, int(samples)))
         self._adopt(network.entrance)
         self._rounded = [network.begin(tokens) for tokens in self._batches]
 
-    def layer(self, layer: Layer) -> None:
+    def _layer(self, layer: Layer) -> None:
         inputs: dict[Module, list[Tensor]] = {site.modules[0]: [] for site in layer.sites}
         outputs: dict[Module, list[Tensor]] = {site.modules[0]: [] for site in layer.sites if site.writes}
         settled: dict[Module, dict[int, Any]] = {}
@@ -110,7 +140,7 @@ class Tuner:
                     drift[place].add_(theirs).sub_(settled[first][place])
             self._rounded = [step(place) for place in places]
 
-    def head(self) -> None:
+    def _head(self) -> None:
         network = self._network
         if not self._is_done(network.exit):
             given, exact = (

@@ -4,6 +4,7 @@ Nothing here knows an architecture. One traced pass shows how the layers are cal
 and a tensor is matched to a module by the values of its rows, however the converter has shuffled them.
 """
 
+import ctypes
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -17,11 +18,15 @@ from transformers.pytorch_utils import Conv1D
 
 from ggufmake.errors import UserError
 from ggufmake.ggml import Ggml
-from ggufmake.gguf_file import GgufFile
+from ggufmake.gguf_file import EMBEDDING, OUTPUT, GgufFile
 
-EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 USE_STOCK = "Use a stock type for this model, with `imatrix: true`."
 Forward = Callable[..., Any]
+
+
+def trim_memory() -> None:
+    """The rules tell glibc to keep freed memory, and its gaps would add up."""
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(ctypes.c_size_t(0))
 
 
 def matrix(module: Any) -> Tensor:
@@ -29,7 +34,7 @@ def matrix(module: Any) -> Tensor:
     return module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Link:
     """Row r of the GGUF's tensor is row rows[r] of the module's matrix."""
 
@@ -123,6 +128,7 @@ class Network:
         with suppress(ValueError):
             model.set_attn_implementation("sdpa")
         inner = set(stack.parameters())
+        self._vocabulary = {module.weight: module.weight.data for module in (self.embedding, self._head)}
         for parameter in model.parameters():
             if parameter not in inner:
                 parameter.data = parameter.data.float()
@@ -149,6 +155,12 @@ class Network:
         finally:
             for parameter, data in stored.items():
                 parameter.data = data
+            trim_memory()
+
+    def release_vocabulary(self) -> None:
+        """Maps the embedding and the head from disk again. `finish` then runs only as far as the head's input."""
+        for weight, data in self._vocabulary.items():
+            weight.data = data
 
     def _trace(self, stack: list[Module]) -> None:
         def traced(module: Module, forward: Forward) -> Forward:

@@ -7,16 +7,17 @@ from typing import Any
 from ggufmake import console, files, forecast
 from ggufmake.errors import UserError
 from ggufmake.ggml import Ggml
-from ggufmake.gguf_file import GgufFile
+from ggufmake.gguf_file import EMBEDDING, OUTPUT, GgufFile
 from ggufmake.llama.build import Build
 from ggufmake.llama.quantizer import Quantizer
 
 ALIGNMENT = 32
-# The time that a weight of each type takes in generation, from llama-bench on an x86 CPU. These are the candidates.
+# The candidates, and the picoseconds that a weight of each takes in generation, from llama-bench on an x86 CPU.
 TIMES = {
-    "q2_K": 14, "q3_K": 21, "q4_K": 15, "q5_K": 23, "q6_K": 24, "iq4_xs": 22, "iq4_nl": 14,
-    "q4_0": 14, "q4_1": 23, "q5_0": 24, "q5_1": 26, "q8_0": 24, "f16": 36,
+    "q2_K": 12, "q3_K": 24, "q4_K": 13, "q5_K": 25, "q6_K": 24, "iq4_xs": 23, "iq4_nl": 15,
+    "q4_0": 15, "q4_1": 23, "q5_0": 25, "q5_1": 28, "q8_0": 29, "f16": 50,
 }  # fmt: skip
+SLOWDOWN = 1.04
 # A recipe's speed is held to that of the nearest of these in size, whose name its file also carries inside.
 PEERS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0")
 
@@ -75,13 +76,13 @@ def run(base: Path, name: str, recipe: dict[str, Any], llama_cpp: dict[str, Any]
 
     def time(name: str, kind: str) -> int:
         """An embedding that is not also the output is only looked up. A type that is not ours to choose is left out."""
-        is_free = len(sizes[name]) == 1 or (name == "token_embd.weight" and "output.weight" in sizes)
+        is_free = len(sizes[name]) == 1 or (name == EMBEDDING and OUTPUT in sizes)
         return 0 if is_free else file.tensors[name].weights * TIMES.get(kind, TIMES["f16"])
 
     times = {name: {kind: time(name, kind) for kind in kinds} for name, kinds in sizes.items()}
     usual = sum(time(name, plans[peer][name]) for name in names)
     limits = {
         "budget": spare + sum(sizes[name][kind] for name, kind in cheapest.items()),
-        "time_budget": max(usual, sum(times[name][kind] for name, kind in cheapest.items())),
+        "time_budget": max(SLOWDOWN * usual, sum(times[name][kind] for name, kind in cheapest.items())),
     }
     files.write_json(output, {"peer": peer, **limits, "sizes": sizes, "times": times})

@@ -1,21 +1,18 @@
 """Stage: makes a recipe's file. We choose and round the tensors, and llama-quantize writes them as they are."""
 
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import safe_open
-
-from ggufmake import console, files, manifest, paths, quantize
+from ggufmake import console, encoders, files, forecast, manifest, paths, quantize
 from ggufmake.errors import UserError
 from ggufmake.ggml import Ggml
 from ggufmake.gguf_file import GgufFile
 from ggufmake.llama.build import Build
 from ggufmake.llama.quantizer import Quantizer
-from ggufmake.recipe import allocation, calibration
-from ggufmake.recipe.draft import Draft
+from ggufmake.recipe import allocation, calibration, grid
+from ggufmake.recipe.draft import Desk, Draft
+from ggufmake.recipe.findings import Findings
 from ggufmake.recipe.layers import Tuner
 from ggufmake.recipe.network import USE_STOCK
 
@@ -59,44 +56,40 @@ def run(
     """Choose each tensor's type, and round it with error compensation. A killed job resumes at its last layer."""
     build, origin = Build(**llama_cpp, threads=threads), manifest.read(base)
     source, ggml = GgufFile(base, build.ggml_library()), Ggml(build.ggml_library())
-    with safe_open(sensitivity, "pt") as file:
-        measured, costs = (
-            {key: file.get_tensor(key) for key in sorted(file.keys())},
-            json.loads(file.metadata()["costs"]),
-        )
+    findings = Findings.read(sensitivity)
+    costs = findings.costs if recipe["compensate"] else findings.plain_costs
     allowed = files.read_json(options)
     types = _choose(source, allowed, costs)
-    quantizer = Quantizer(build, allowed["peer"], types=types)
+    # llama-quantize asks for an imatrix for the smallest types, even to copy them. Its path goes into the header.
+    is_asked = any(kind.startswith("iq") and kind not in encoders.TYPES for kind in types.values())
+    stand_in = paths.DRAFTS / output.stem / "unused.imatrix"
+    quantizer = Quantizer(build, allowed["peer"], stand_in if is_asked else None, types)
     inputs = {
         "unquantized": {"file": base.name, "sha256": origin["sha256"]},
         "imatrix": None,
         "quantizer": quantizer.identity(),
         "corpus": {"file": corpus.name, "sha256": files.sha256(corpus)},
-        "machine": {
-            "cpu": torch.cpu.get_capabilities()["cpu_name"],
-            "kernels": torch.backends.cpu.get_cpu_capability(),
-        },
+        "machine": calibration.machine(),
         "threads": threads,
     }
-    key = files.digest(inputs, types, fingerprint, files.sha256(sensitivity))
-    draft = Draft(paths.DRAFTS / output.stem, key, source, {name: types[name] for name in types if name in costs})
+    desk = Desk(paths.DRAFTS / output.stem, files.digest(inputs, types, fingerprint, files.sha256(sensitivity)))
+    draft = Draft(desk, source, {name: types[name] for name in types if name in costs})
     if draft.done:
         console.say(f"Resuming {output.name}: {len(draft.done)} tensors are already rounded.")
 
     with tempfile.TemporaryDirectory() as scratch:
         network, batches = calibration.load(build, snapshot, adapter, base, corpus, Path(scratch))
-        tuner = Tuner(network, ggml, draft, measured, batches, recipe["compensate"])
-        progress = console.Progress(f"Tuning {output.name}", len(network.layers) + 1)
-        tuner.embedding()
-        for layer in network.layers:
-            tuner.layer(layer)
-            draft.checkpoint()
-            progress.add()
-        tuner.head()
+        if recipe["compensate"]:
+            Tuner(network, ggml, draft, findings, batches).run(f"Tuning {output.name}")
+        else:
+            for tensor, arrays in findings.arrays.items():
+                weights = network.weights(tensor).numpy()
+                draft.write(tensor, grid.encode(ggml, types[tensor], weights, arrays["energy"].numpy()))
         for other in source.tensors.keys() - costs.keys():  # llama-quantize rounds any of these that it must
             draft.write(other, source.data(other))
 
         result = Path(scratch, output.name)
+        stand_in.write_bytes(forecast.ANY_IMATRIX)
         quantizer.write(draft.path, result, lambda _: None)
         if result.stat().st_size > (recipe["size"] or float("inf")):
             raise RuntimeError(f"{output.name} came out larger than its recipe allows")
@@ -107,4 +100,4 @@ def run(
         content |= {"type": name.lower(), "inputs": inputs, "fallbacks": {}}
         content |= {"recipe": recipe | {"estimated_kl": round(expected, 6), "reproducibility": PROMISE}}
         manifest.hand_over(result, sha256.result(), output, content)
-    draft.discard()
+    desk.clear()

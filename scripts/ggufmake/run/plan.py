@@ -141,7 +141,7 @@ class Plan:
         entry = self.config.models[model]
         if stage == "quantize" and quant in entry.recipes:
             recipe = {"the recipe": files.digest(entry.recipes[quant].model_dump_json())}
-            return self._influences("recipe.tune", model, "", "corpus") | recipe
+            return self._influences("recipe.tune", model, "", "recipe.sensitivity") | recipe
         own: dict[str, Any] = {}
         match stage:
             case "download":
@@ -160,7 +160,7 @@ class Plan:
             case "corpus":
                 before = "convert"
                 own = {"the calibration text": [file_state(entry.calibration_text), entry.calibration_tokens]}
-            case "imatrix":
+            case "imatrix" | "recipe.sensitivity":
                 before = "corpus"
             case "quantize":
                 is_ours = (entry.imatrix or quant in pin.NEED_IMATRIX) and not isinstance(entry.imatrix, str)

@@ -1,0 +1,35 @@
+"""What the measuring stage hands to the rounding stage, and the file that holds it."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from ggufmake import files
+
+Costs = dict[str, dict[str, float]]
+
+
+@dataclass
+class Findings:
+    """The KL divergence of each type of each tensor, with compensation and without, and some arrays for each tensor."""
+
+    costs: Costs = field(default_factory=dict)
+    plain_costs: Costs = field(default_factory=dict)
+    arrays: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+
+    def write(self, path: Path) -> None:
+        flat = {f"{name}/{key}": array.clone() for name, own in self.arrays.items() for key, array in own.items()}
+        files.write_bytes(path, save(flat, {"costs": json.dumps([self.costs, self.plain_costs])}))
+
+    @classmethod
+    def read(cls, path: Path) -> "Findings":
+        with safe_open(path, "pt") as file:
+            findings = cls(*json.loads(file.metadata()["costs"]))
+            for both in sorted(file.keys()):
+                name, key = both.split("/")
+                findings.arrays.setdefault(name, {})[key] = file.get_tensor(both)
+        return findings
