@@ -59,9 +59,11 @@ def _shares(stakes: list[Tensor], power: float) -> Tensor:
     return values / values.sum()
 
 
-def _activation_noise(inputs: Tensor, block: int) -> Tensor:
+def _activation_noise(inputs: Tensor, block: int) -> float:
     """llama.cpp rounds the inputs of a quantized matrix to 8 bits, in blocks as long as the weights' own."""
-    return (inputs.unflatten(-1, (-1, block)).abs().amax(dim=-1) / 127).square().sum(dim=-1) * block / 12
+    blocks = inputs.unflatten(-1, (-1, block))
+    steps = (blocks.abs().amax(dim=-1, keepdim=True) / 127).clamp_(min=1e-30)
+    return float((blocks / steps).round_().mul_(steps).sub_(blocks).square_().sum())
 
 
 def _may_overflow(inputs: list[Tensor]) -> bool:
@@ -87,7 +89,7 @@ def appraise(network: Network, ggml: Ggml, site: Site, evidence: Evidence, score
     unseen /= unseen.norm().clamp(min=1e-30)
     kinds = {kind: ggml.block_size(kind) for kind in options.candidates(ggml, unseen.shape[1])}
     blocks = set() if site is network.entrance else set(kinds.values()) - {1}
-    noise = {block: float(_activation_noise(unseen, block).sum()) for block in blocks}
+    noise = {block: _activation_noise(unseen, block) for block in blocks}
     unseen, risky = unseen.to(network.fastest), OVERFLOWING if _may_overflow(evidence.inputs) else ()
 
     def harm(errors: Tensor) -> float:
