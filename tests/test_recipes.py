@@ -160,6 +160,7 @@ def test_another_recipe_measures_nothing_again_and_keeps_its_start_and_pins(tune
     assert rules_in(work.make(TUNED)) == {"recipe_options", "tune"}
     ours, stock = (GgufFile(work / path, ggml_library).tensors for path in (TUNED, STOCK))
     changed = {name: tensor.type for name, tensor in ours.items() if tensor.type != stock[name].type}
+    assert work.json("models/gguf/tiny-best.json")["tensors"]["output.weight"].startswith("f16 ")
     assert changed == {"output.weight": "f16"} | {
         f"blk.1.ffn_{part}.weight": "iq2_xxs" for part in ("up", "gate", "down")
     }
@@ -226,3 +227,15 @@ def test_a_type_that_would_overflow_on_huge_activations_is_not_chosen(tmp_path, 
     assert costs["blk.0.ffn_down.weight"]["f16"] == appraisal.RUIN > 1000 * costs["blk.1.ffn_down.weight"]["f16"]
     with stages.Model(build, file) as model:
         assert np.isfinite(model.outputs(list(range(40, 64)))).all()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_embedding_pays_for_rounded_activations_only_where_it_is_also_the_head(tied, tmp_path):
+    source = families.save(tmp_path / "source", hidden_size=256, tie_word_embeddings=tied)
+    with families.editing_weights(source) as weights:  # as in GPT-2, one huge input coarsens the rest of its block
+        weights["model.norm.weight"][0] *= 300
+        weights["model.embed_tokens.weight" if tied else "lm_head.weight"][:, 0] = 0
+    built = stages.build(source)
+    tuned_without_snakemake(built, size="1GB")
+    costs = Findings.read(built.folder / "costs").costs["token_embd.weight"]
+    assert (costs["q6_K"] > costs["q5_0"]) == tied

@@ -23,10 +23,16 @@ def _entry(file: GgufFile, name: str) -> str:
     return f"{file.tensors[name].type} {xxhash.xxh3_64_hexdigest(file.data(name).data)}"
 
 
-def offer(file: GgufFile, inputs: dict[str, Any]) -> dict[str, str]:
-    """Lets other jobs reuse a file that is still in scratch space. Returns each tensor's type and checksum."""
+def entries(file: GgufFile) -> dict[str, str]:
+    """Each tensor's type and checksum."""
     tensors = {name: _entry(file, name) for name in file.tensors}
     file.release()
+    return tensors
+
+
+def offer(file: GgufFile, inputs: dict[str, Any]) -> dict[str, str]:
+    """Lets other jobs reuse a file that is still in scratch space. Returns its entries."""
+    tensors = entries(file)
     # Not flushed, which would wait for the large file's turn at the disk. A reader skips one that is half written.
     paths.manifest_of(file.path).write_text(json.dumps({"inputs": inputs, "tensors": tensors}))
     return tensors
@@ -54,11 +60,11 @@ class Siblings:
                     return
 
     def offers(self, name: str, kind: str) -> bool:
-        return any(entries.get(name, "").startswith(f"{kind} ") for _, entries in self._files)
+        return any(held.get(name, "").startswith(f"{kind} ") for _, held in self._files)
 
     def find(self, name: str, kind: str) -> NDArray[np.uint8] | None:
         """The tensor at that type, if a sibling holds it and its checksum is still right."""
-        for file, entries in self._files:
-            if name in file.tensors and file.tensors[name].type == kind and _entry(file, name) == entries.get(name):
+        for file, held in self._files:
+            if name in file.tensors and file.tensors[name].type == kind and _entry(file, name) == held.get(name):
                 return file.data(name)
         return None

@@ -33,10 +33,12 @@ class Evidence:
     stakes: list[Tensor] = field(default_factory=list)
     masses: dict[str, Tensor] = field(default_factory=dict)
     bands: dict[str, list[Tensor]] = field(default_factory=dict)
+    products: int = 0  # the first batches, whose inputs llama.cpp multiplies: an embedding's only where it is the head
 
     def add(self, given: Tensor, gradients: dict[Link, Tensor], banded: bool) -> None:
         lengths = torch.linalg.vector_norm(given, dim=-1, dtype=torch.float32).flatten().square()
         self.inputs.append(given.detach())
+        self.products += 1
         self.stakes.append(torch.zeros(given.shape[:-1]))
         for link, gradient in gradients.items():
             squares = gradient.flatten(0, 1).to(torch.float32, copy=True).square_()
@@ -88,8 +90,8 @@ def appraise(network: Network, ggml: Ggml, site: Site, evidence: Evidence, score
     unseen = torch.cat(unseen_inputs).flatten(0, 1).float().mul_(torch.cat(unseen_stakes).flatten().sqrt()[:, None])
     unseen /= unseen.norm().clamp(min=1e-30)
     kinds = {kind: ggml.block_size(kind) for kind in options.candidates(ggml, unseen.shape[1])}
-    blocks = set() if site is network.entrance else set(kinds.values()) - {1}
-    noise = {block: _activation_noise(unseen, block) for block in blocks}
+    multiplied = unseen[: sum(stake.numel() for stake in calibration.split(evidence.stakes[: evidence.products])[1])]
+    noise = {block: _activation_noise(multiplied, block) for block in set(kinds.values()) - {1}}
     unseen, risky = unseen.to(network.fastest), OVERFLOWING if _may_overflow(evidence.inputs) else ()
 
     def harm(errors: Tensor) -> float:

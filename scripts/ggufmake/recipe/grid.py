@@ -75,9 +75,8 @@ class Grid:
         low, high = np.minimum(values.min(axis=1), 0), values.max(axis=1)
         needs = [(high - low) / last, -low] if self.lattice.has_offset else [np.maximum(high, -low) / -first, 0 * low]
         peaks = np.stack(needs, axis=1).reshape(-1, self.groups, 2, columns.shape[1]).max(axis=1)
-        headroom = (
-            1 + self.lattice.level_count / 640
-        )  # a longer grid may fit better, and costs less the more levels it has
+        # A longer grid may fit better, and costs less the more levels it has.
+        headroom = 1 + self.lattice.level_count / 640
         units = (peaks * (headroom / (self.lattice.codes or (1, 1))[1])).astype(np.float16)
         return (units * np.array([[1], [-1]], np.float32)).repeat(self.groups, axis=0)
 

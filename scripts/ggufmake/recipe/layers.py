@@ -84,9 +84,8 @@ class Tuner:
             for values, rows in zip(aims.split(ROWS_AT_ONCE), link.rows.split(ROWS_AT_ONCE), strict=True):
                 columns, judged = values.T.to(fast), slice(None, None, -(-len(rows) // JUDGED_ROWS))
                 if drift:
-                    owed, wanted = calibration.split(
-                        [a @ columns + b[..., rows] for a, b in zip(lost, drift, strict=True)]
-                    )
+                    missed = [a @ columns + b[..., rows] for a, b in zip(lost, drift, strict=True)]
+                    owed, wanted = calibration.split(missed)
                     pull, want = calibration.product(inputs, owed, shares, fast), torch.cat(wanted)[..., judged]
                 else:
                     pull, want = (across @ columns).float(), torch.cat(calibration.split(lost)[1]) @ columns[:, judged]

@@ -17,6 +17,8 @@ TIMES = {
     "q2_K": 12, "q3_K": 24, "q4_K": 13, "q5_K": 25, "q6_K": 24, "iq4_xs": 23, "iq4_nl": 15,
     "q4_0": 15, "q4_1": 23, "q5_0": 25, "q5_1": 28, "q8_0": 29, "f16": 50,
 }  # fmt: skip
+# The quickest types owe their speed to llama.cpp's interleaving of rows, which an odd vocabulary rules out.
+INTERLEAVED_ROWS, LEAST_PLAIN_TIME = 8, 21
 SLOWDOWN = 1.04
 # A recipe's speed is held to that of the nearest of these in size, whose name its file also carries inside.
 PEERS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0")
@@ -77,7 +79,8 @@ def run(base: Path, name: str, recipe: dict[str, Any], llama_cpp: dict[str, Any]
     def time(name: str, kind: str) -> int:
         """An embedding that is not also the output is only looked up. A type that is not ours to choose is left out."""
         is_free = len(sizes[name]) == 1 or (name == EMBEDDING and OUTPUT in sizes)
-        return 0 if is_free else file.tensors[name].weights * TIMES.get(kind, TIMES["f16"])
+        floor = LEAST_PLAIN_TIME if file.tensors[name].rows % INTERLEAVED_ROWS else 0
+        return 0 if is_free else file.tensors[name].weights * max(floor, TIMES.get(kind, TIMES["f16"]))
 
     times = {name: {kind: time(name, kind) for kind in kinds} for name, kinds in sizes.items()}
     usual = sum(time(name, plans[peer][name]) for name in names)

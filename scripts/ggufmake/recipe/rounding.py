@@ -21,9 +21,8 @@ def _order(energy: torch.Tensor) -> torch.Tensor:
         return order
     for run, within in (32, len(energy)), (16, 32), (1, 16):
         runs = order.view(-1, within // run, run)
-        order = runs.take_along_dim(
-            energy[runs].sum(dim=2, keepdim=True).argsort(dim=1, descending=True, stable=True), 1
-        )
+        totals = energy[runs].sum(dim=2, keepdim=True)
+        order = runs.take_along_dim(totals.argsort(dim=1, descending=True, stable=True), 1)
     return order.flatten()
 
 
@@ -60,10 +59,8 @@ class Metric:
         """Solves in place with `feedback` or its transpose, by panels: torch's solver is far slower than a product."""
         matrix, starts = self.feedback.T if transposed else self.feedback, range(0, len(columns), SOLVED_AT_ONCE)
         for start in starts if transposed else reversed(starts):
-            here, known = (
-                slice(start, start + SOLVED_AT_ONCE),
-                slice(start) if transposed else slice(start + SOLVED_AT_ONCE, None),
-            )
+            here = slice(start, start + SOLVED_AT_ONCE)
+            known = slice(start) if transposed else slice(here.stop, None)
             rest = columns[here] - matrix[here, known] @ columns[known]
             unit = torch.eye(len(rest))
             columns[here] = torch.linalg.solve_triangular(matrix[here, here], unit, upper=not transposed) @ rest

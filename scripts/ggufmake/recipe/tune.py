@@ -10,6 +10,7 @@ from ggufmake.ggml import Ggml
 from ggufmake.gguf_file import GgufFile
 from ggufmake.llama.build import Build
 from ggufmake.llama.quantizer import Quantizer
+from ggufmake.quantize import sharing
 from ggufmake.recipe import allocation, calibration, grid
 from ggufmake.recipe.draft import Desk, Draft
 from ggufmake.recipe.findings import Findings
@@ -17,7 +18,7 @@ from ggufmake.recipe.layers import Tuner
 from ggufmake.recipe.network import USE_STOCK
 
 MOST_UNMEASURED = 0.05
-PROMISE = "The same bytes are promised on the same kind of CPU, with the same number of threads."
+PROMISE = "The same bytes are promised on the same kind of CPU, with the same number of threads and the same versions."
 
 
 def _choose(source: GgufFile, options: dict[str, Any], costs: allocation.Table) -> dict[str, str]:
@@ -95,9 +96,10 @@ def run(
             raise RuntimeError(f"{output.name} came out larger than its recipe allows")
         with manifest.sealing(result) as sha256:
             planned = {tensor.name: tensor.type for tensor in source.tensors.values()} | types
-            content = quantize.checked(GgufFile(result, build.ggml_library()), source, planned, build, origin)
+            written = GgufFile(result, build.ggml_library())
+            content = quantize.checked(written, source, planned, build, origin)
         expected = sum(costs.get(tensor, {}).get(kind, 0) for tensor, kind in types.items())
-        content |= {"type": name.lower(), "inputs": inputs, "fallbacks": {}}
+        content |= {"type": name.lower(), "inputs": inputs, "fallbacks": {}, "tensors": sharing.entries(written)}
         content |= {"recipe": recipe | {"estimated_kl": round(expected, 6), "reproducibility": PROMISE}}
         manifest.hand_over(result, sha256.result(), output, content)
     desk.clear()
