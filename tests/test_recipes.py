@@ -16,6 +16,7 @@ from ggufmake.errors import UserError
 from ggufmake.ggml import Ggml
 from ggufmake.gguf_file import GgufFile
 from ggufmake.recipe import allocation, appraisal, grid, options, rounding, rows, sensitivity, tune
+from ggufmake.recipe.draft import Desk, Draft
 from ggufmake.recipe.findings import Findings
 from test_families import saved
 from tiny_models import corpus
@@ -239,3 +240,17 @@ def test_an_embedding_pays_for_rounded_activations_only_where_it_is_also_the_hea
     tuned_without_snakemake(built, size="1GB")
     costs = Findings.read(built.folder / "costs").costs["token_embd.weight"]
     assert (costs["q6_K"] > costs["q5_0"]) == tied
+
+
+def test_a_draft_whose_file_was_deleted_starts_again(tuned, tmp_path, ggml_library):
+    base = GgufFile(tuned / "models/gguf/tiny.gguf", ggml_library)
+
+    def opened():
+        return Draft(Desk(tmp_path / "desk", "key"), base, {})
+
+    draft = opened()
+    draft.write("output.weight", base.data("output.weight"))
+    draft.checkpoint()
+    assert opened().done == ["output.weight"]
+    draft.path.unlink()
+    assert opened().done == [] and opened().done == []

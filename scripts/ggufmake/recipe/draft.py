@@ -40,6 +40,8 @@ class Draft:
 
     def __init__(self, desk: Desk, base: GgufFile, types: dict[str, str]) -> None:
         self._desk, self.path = desk, desk.folder / "draft.gguf"
+        if not self.path.exists():  # or a new file's zeros would pass for rounded tensors
+            (desk.folder / "done").unlink(missing_ok=True)
         self.done: list[str] = desk.load("done") if desk.has("done") else []
         self._layout = base.lay_out(self.path, types)
 
