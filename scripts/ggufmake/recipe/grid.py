@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufmake import encoders
+from ggufmake.encoders import Floats
 from ggufmake.encoders.formats import LATTICES
 from ggufmake.ggml import Ggml
 
 Bytes = NDArray[np.uint8]
-Floats = NDArray[np.float32]
 
 
 def encode(ggml: Ggml, kind: str, rows: Floats, importance: Floats) -> Bytes:

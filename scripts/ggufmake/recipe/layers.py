@@ -29,13 +29,8 @@ class Tuner:
     """Two streams run side by side: `exact` through the source's weights, and `rounded` through the file's."""
 
     def __init__(self, network: Network, ggml: Ggml, draft: Draft, findings: Findings, batches: Tensor) -> None:
-        self._network, self._ggml, self._draft, self._arrays, self._batches = (
-            network,
-            ggml,
-            draft,
-            findings.arrays,
-            batches,
-        )
+        self._network, self._ggml, self._draft = network, ggml, draft
+        self._arrays, self._batches = findings.arrays, batches
         self._exact, self._rounded = list[Tensor](), list[Tensor]()
 
     def run(self, label: str) -> None:
