@@ -11,6 +11,7 @@ import re
 import statistics
 import subprocess
 import sysconfig
+import time
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -25,6 +26,7 @@ BUILD = Build(threads=os.cpu_count() or 1)
 JAPANESE = Path("/usr/share/debian-reference/debian-reference.ja.txt.gz")
 MODULES = ("heapq", "calendar", "smtplib", "fractions", "zipfile", "tempfile", "pdb", "configparser")
 EXCERPTS, EXCERPT_CHARACTERS = 8, {"wiki": 2400, "code": 2000, "japanese": 400}
+TIMING_SECONDS, FEWEST_PAIRS = 15, 6
 
 
 def spread(text: str, characters: int) -> str:
@@ -58,6 +60,17 @@ def divergence(base: Path, file: Path, text: Path) -> float:
     if not result.exists():
         result.write_text(run("perplexity", "-m", file, "--kl-divergence", "--kl-divergence-base", logits))
     return float(re.findall(r"Mean +KLD: +([\d.]+)", result.read_text())[0])
+
+
+def relative_speed(ours: Path, theirs: Path) -> float:
+    """A shared machine's speed drifts by more than the files differ, so only neighbouring runs are compared."""
+    ratios, deadline = [], time.monotonic() + TIMING_SECONDS
+    while len(ratios) < FEWEST_PAIRS or time.monotonic() < deadline:
+        order = (theirs, ours) if len(ratios) % 2 else (ours, theirs)
+        with redirect_stdout(io.StringIO()):
+            speeds = {file: bench.measure(BUILD, file, 1, 32, 2)["generation"]["value"] for file in order}
+        ratios.append(speeds[ours] / speeds[theirs])
+    return statistics.median(ratios)
 
 
 def main() -> None:
@@ -107,9 +120,7 @@ def main() -> None:
             make(paths.SENSITIVITY)
             tuned = make(paths.QUANT, f"{variant}_{quant}")
             ratios = [divergence(base, tuned, text) / kl for text, kl in zip(texts, theirs, strict=True)]
-            with redirect_stdout(io.StringIO()):
-                speeds = [bench.measure(BUILD, file, 1, 32, 2)["generation"]["value"] for file in (stock, tuned) * 4]
-            speed = max(speeds[1::2]) / max(speeds[::2])
+            speed = relative_speed(tuned, stock)
             rows.append([quant, variant, tuned.stat().st_size / 1e6, *ratios, statistics.geometric_mean(ratios), speed])
             print(*rows[-2:], sep="\n", flush=True)
     headers = ["size of", "file", "MB", *(text.stem for text in texts), "mean", "speed"]

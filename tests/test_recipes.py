@@ -15,7 +15,7 @@ from ggufmake import config, encoders, files
 from ggufmake.errors import UserError
 from ggufmake.ggml import Ggml
 from ggufmake.gguf_file import GgufFile
-from ggufmake.recipe import allocation, appraisal, grid, options, rounding, rows, sensitivity, tune
+from ggufmake.recipe import allocation, appraisal, grid, options, rounding, rows, sensitivity, speed, tune
 from ggufmake.recipe.draft import Desk, Draft
 from ggufmake.recipe.findings import Findings
 from test_families import saved
@@ -106,6 +106,26 @@ def test_the_allocation_is_the_best_that_fits(seed):
     assert found in fitting and total(costs, found) <= (1 + allocation.GAP) * min(
         total(costs, each) for each in fitting
     )
+
+
+def test_every_candidate_has_a_time():
+    assert set(grid.CANDIDATES) == speed.WEIGHT_TIMES.keys()
+
+
+def test_a_plain_type_is_slower_on_narrow_matrices():
+    """In llama-bench, this layout of GPT-2 takes 1.11 times as long as Q4_K_M's."""
+
+    def total(qkv, up, down):
+        layers = [(kind, 2304, 768) for kind in qkv] + [(kind, 3072, 768) for kind in up]
+        layers += [(kind, 768, 3072) for kind in down] + [("q4_K", 768, 768)] * 12
+        return sum(speed.picoseconds(*matrix) for matrix in [("q6_K", 50257, 768), *layers])
+
+    quick, slow, mixed = ["q4_K"] * 12, ["q6_K"] * 12, ["q4_K", "q6_K"] * 6
+    assert total(quick, slow, quick) / total(mixed, quick, mixed) == pytest.approx(1.11, abs=0.04)
+
+
+def test_an_odd_vocabulary_loses_the_speed_of_interleaved_rows():
+    assert speed.picoseconds("q4_K", 50257, 768) > 1.5 * speed.picoseconds("q4_K", 50256, 768)
 
 
 def tuned_without_snakemake(built, **recipe):

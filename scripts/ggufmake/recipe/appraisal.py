@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ggufmake.ggml import Ggml
-from ggufmake.recipe import calibration, grid, options, rounding, rows
+from ggufmake.recipe import calibration, grid, rounding, rows
 from ggufmake.recipe.findings import Findings
 from ggufmake.recipe.network import Link, Network, Site
 
@@ -89,10 +89,11 @@ def appraise(network: Network, ggml: Ggml, site: Site, evidence: Evidence, score
     metric = calibration.metric(network, inputs, list(_shares(stakes, power)))
     unseen = torch.cat(unseen_inputs).flatten(0, 1).float().mul_(torch.cat(unseen_stakes).flatten().sqrt()[:, None])
     unseen /= unseen.norm().clamp(min=1e-30)
-    kinds = {kind: ggml.block_size(kind) for kind in options.candidates(ggml, unseen.shape[1])}
+    kinds = {kind: ggml.block_size(kind) for kind in grid.candidates(ggml, unseen.shape[1])}
     multiplied = unseen[: sum(stake.numel() for stake in calibration.split(evidence.stakes[: evidence.products])[1])]
     noise = {block: _activation_noise(multiplied, block) for block in set(kinds.values()) - {1}}
-    unseen, risky = unseen.to(network.fastest), OVERFLOWING if _may_overflow(evidence.inputs) else ()
+    risky = OVERFLOWING if _may_overflow(evidence.inputs[: evidence.products]) else ()
+    unseen, shares = unseen.to(network.fastest), _shares(evidence.stakes, power)
 
     def harm(errors: Tensor) -> float:
         return float((errors.to(unseen.dtype) @ unseen.T).float().square_().sum()) / SAMPLED_ROWS
@@ -105,7 +106,7 @@ def appraise(network: Network, ggml: Ggml, site: Site, evidence: Evidence, score
         chosen = torch.multinomial(chances + 1e-30, SAMPLED_ROWS, replacement=True, generator=random)
         sample, sizes = weights[chosen], sizes[chosen, None]
         relay, left = _relay(evidence.bands.get(link.name, []))
-        findings.arrays[link.name] = {"shares": _shares(evidence.stakes, power), "energy": metric.energy, **relay}
+        findings.arrays[link.name] = {"shares": shares, "energy": metric.energy, **relay}
         findings.costs[link.name], findings.plain_costs[link.name] = {}, {}
         for kind, block in kinds.items():
             plain = ggml.dequantize(kind, grid.encode(ggml, kind, sample.numpy(), metric.energy.numpy()))

@@ -15,6 +15,11 @@ from ggufmake.encoders.formats import LATTICES
 from ggufmake.ggml import Ggml
 
 Bytes = NDArray[np.uint8]
+CANDIDATES = ("q2_K", "q3_K", "q4_K", "q5_K", "q6_K", "iq4_xs", "iq4_nl", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "f16")
+
+
+def candidates(ggml: Ggml, width: int) -> list[str]:
+    return [kind for kind in CANDIDATES if width % ggml.block_size(kind) == 0]
 
 
 def encode(ggml: Ggml, kind: str, rows: Floats, importance: Floats) -> Bytes:

@@ -72,8 +72,10 @@ class Tuner:
             trim_memory()
         lost = [(theirs - ours).to(fast) for theirs, ours in zip(exact, inputs, strict=True)]
         (inputs, unseen), (shares, unseen_shares) = calibration.split(inputs), calibration.split(shares)
-        roots = torch.cat(unseen_shares).sqrt()[..., None]
-        across = None if drift else calibration.product(inputs, calibration.split(lost)[0], shares, fast).to(fast)
+        held_out, roots = torch.cat(unseen).to(fast), torch.cat(unseen_shares).sqrt()[..., None]
+        if not drift:
+            owed, wanted = calibration.split(lost)
+            across, unseen_lost = calibration.product(inputs, owed, shares, fast).to(fast), torch.cat(wanted)
         for link in site.links:
             aims = self._network.weights(link.name)
             for values, rows in zip(aims.split(ROWS_AT_ONCE), link.rows.split(ROWS_AT_ONCE), strict=True):
@@ -83,9 +85,9 @@ class Tuner:
                     owed, wanted = calibration.split(missed)
                     pull, want = calibration.product(inputs, owed, shares, fast), torch.cat(wanted)[..., judged]
                 else:
-                    pull, want = (across @ columns).float(), torch.cat(calibration.split(lost)[1]) @ columns[:, judged]
+                    pull, want = (across @ columns).float(), unseen_lost @ columns[:, judged]
                 move = metric.solve(pull)
-                gain = torch.cat(unseen).to(fast) @ move[:, judged].to(fast) * roots
+                gain = held_out @ move[:, judged].to(fast) * roots
                 borne_out = (gain * want * roots).sum() / gain.square().sum().clamp(min=1e-30)
                 values.add_(move.T, alpha=TRUST * float(borne_out.clamp(0, 2)))
             self._round(link, aims, metric)

@@ -10,22 +10,12 @@ from ggufmake.ggml import Ggml
 from ggufmake.gguf_file import EMBEDDING, OUTPUT, GgufFile
 from ggufmake.llama.build import Build
 from ggufmake.llama.quantizer import Quantizer
+from ggufmake.recipe import grid, speed
 
 ALIGNMENT = 32
-# The candidates, and the picoseconds that a weight of each takes in generation, from llama-bench on an x86 CPU.
-TIMES = {
-    "q2_K": 12, "q3_K": 24, "q4_K": 13, "q5_K": 25, "q6_K": 24, "iq4_xs": 23, "iq4_nl": 15,
-    "q4_0": 15, "q4_1": 23, "q5_0": 25, "q5_1": 28, "q8_0": 29, "f16": 50,
-}  # fmt: skip
-# The quickest types owe their speed to llama.cpp's interleaving of rows, which an odd vocabulary rules out.
-INTERLEAVED_ROWS, LEAST_PLAIN_TIME = 8, 21
-SLOWDOWN = 1.04
+SLOWDOWN = 1.03
 # A recipe's speed is held to that of the nearest of these in size, whose name its file also carries inside.
 PEERS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0")
-
-
-def candidates(ggml: Ggml, width: int) -> list[str]:
-    return [kind for kind in TIMES if width % ggml.block_size(kind) == 0]
 
 
 def _pinned(base: GgufFile, ggml: Ggml, names: list[str], pins: dict[str, str]) -> dict[str, str]:
@@ -41,7 +31,7 @@ def _pinned(base: GgufFile, ggml: Ggml, names: list[str], pins: dict[str, str]) 
             if (width := base.tensors[name].shape[0]) % ggml.block_size(found.setdefault(name, kind)):
                 raise UserError(
                     f"{name} is {width} wide, and {kind} needs a width that divides by {ggml.block_size(kind)}.",
-                    f"Pin it to one of {', '.join(candidates(ggml, width))}.",
+                    f"Pin it to one of {', '.join(grid.candidates(ggml, width))}.",
                 )
     return found
 
@@ -61,7 +51,7 @@ def run(base: Path, name: str, recipe: dict[str, Any], llama_cpp: dict[str, Any]
     def allowed(name: str) -> list[str]:
         if name in pinned or not recipe["size"]:
             return [pinned.get(name) or start[name]]
-        kinds = candidates(ggml, file.tensors[name].shape[0])
+        kinds = grid.candidates(ggml, file.tensors[name].shape[0])
         return [start[name], *(k for k in kinds if size(name, k) > size(name, start[name]))] if start else kinds
 
     sizes = {name: {kind: size(name, kind) for kind in allowed(name)} for name in names}
@@ -79,8 +69,7 @@ def run(base: Path, name: str, recipe: dict[str, Any], llama_cpp: dict[str, Any]
     def time(name: str, kind: str) -> int:
         """An embedding that is not also the output is only looked up. A type that is not ours to choose is left out."""
         is_free = len(sizes[name]) == 1 or (name == EMBEDDING and OUTPUT in sizes)
-        floor = LEAST_PLAIN_TIME if file.tensors[name].rows % INTERLEAVED_ROWS else 0
-        return 0 if is_free else file.tensors[name].weights * max(floor, TIMES.get(kind, TIMES["f16"]))
+        return 0 if is_free else speed.picoseconds(kind, file.tensors[name].rows, file.tensors[name].shape[0])
 
     times = {name: {kind: time(name, kind) for kind in kinds} for name, kinds in sizes.items()}
     usual = sum(time(name, plans[peer][name]) for name in names)
