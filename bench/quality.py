@@ -25,7 +25,7 @@ from stopwatch import measure
 BUILD = Build(threads=os.cpu_count() or 1)
 JAPANESE = Path("/usr/share/debian-reference/debian-reference.ja.txt.gz")
 MODULES = ("heapq", "calendar", "smtplib", "fractions", "zipfile", "tempfile", "pdb", "configparser")
-EXCERPTS, EXCERPT_CHARACTERS = 8, {"wiki": 2400, "code": 2000, "japanese": 400}
+EXCERPTS, EXCERPT_CHARACTERS = 8, {"wiki": 2400, "japanese": 400}
 TIMING_SECONDS, FEWEST_PAIRS = 15, 6
 
 
@@ -33,7 +33,7 @@ def spread(text: str, characters: int) -> str:
     return "\n".join(text[len(text) * (2 * n + 1) // (2 * EXCERPTS) :][:characters] for n in range(EXCERPTS))
 
 
-def write_texts(folder: Path, wikitext: Path) -> list[Path]:
+def write_texts(folder: Path, wikitext: Path, others: list[Path]) -> list[Path]:
     wiki = wikitext.read_text(encoding="utf-8")
     (folder / "calibration.txt").write_text(wiki[: len(wiki) // 2])
     lines = gzip.decompress(JAPANESE.read_bytes()).decode().splitlines()
@@ -42,8 +42,9 @@ def write_texts(folder: Path, wikitext: Path) -> list[Path]:
         "code": "".join(Path(sysconfig.get_path("stdlib"), f"{name}.py").read_text()[:20000] for name in MODULES),
         "japanese": "\n".join(line.strip() for line in lines if len(re.findall("[ぁ-ん]", line)) > 5),
     }
+    texts = {path.name: path.read_text(encoding="utf-8") for path in others} or texts
     for name, text in texts.items():
-        (folder / f"{name}.txt").write_text(spread(text, EXCERPT_CHARACTERS[name]))
+        (folder / f"{name}.txt").write_text(spread(text, EXCERPT_CHARACTERS.get(name, 2000)))
     return [folder / f"{name}.txt" for name in texts]
 
 
@@ -77,6 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source")
     parser.add_argument("--wikitext", type=Path, required=True, help="the test split of WikiText-2, as plain text")
+    parser.add_argument("--texts", type=Path, nargs="+", default=[], help="to judge on, in place of the usual three")
     parser.add_argument("--types", nargs="+", default=["q3_k_m", "q4_k_m", "q5_k_m"])
     parser.add_argument("--apart", nargs="+", default=[], help="types at whose size each gain is also measured alone")
     parser.add_argument("--chunks", type=int, default=-1, help="of 512 tokens, for the baseline's imatrix")
@@ -85,7 +87,8 @@ def main() -> None:
     model = Path(options.source).name
     folder = options.folder.absolute() / f"quality-{model}"
     folder.mkdir(parents=True, exist_ok=True)
-    texts, imatrix, recipes = write_texts(folder, options.wikitext), folder / "wiki.imatrix.gguf", {}
+    texts = write_texts(folder, options.wikitext, options.texts)
+    imatrix, recipes = folder / "wiki.imatrix.gguf", {}
 
     def make(pattern: str, quant: str = "") -> Path:
         entry = {"source": options.source, "imatrix": imatrix.name, "recipes": recipes}
