@@ -24,9 +24,14 @@ def debris(work):
     return leftovers + list(work.path.rglob("*.partial")) + list(work.path.rglob("*.incomplete"))
 
 
+def heed_control_c():
+    """Tests that a shell runs in the background inherit an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def interrupt(work, pattern, stop):
     """Starts a build, and stops it as soon as a file matches."""
-    process = work.start(TARGET, start_new_session=True)
+    process = work.start(TARGET, start_new_session=True, preexec_fn=heed_control_c)
     while process.poll() is None and not any(work.path.glob(pattern)):
         time.sleep(0.001)
     assert process.poll() is None, process.communicate()[0]
