@@ -59,7 +59,9 @@ def divergence(base: Path, file: Path, text: Path) -> float:
         run("perplexity", "-m", base, "-f", text, "--kl-divergence-base", logits)
     result = text.with_name(f"{text.stem}-{files.read_json(paths.manifest_of(file))['sha256'][:16]}.kl")
     if not result.exists():
-        result.write_text(run("perplexity", "-m", file, "--kl-divergence", "--kl-divergence-base", logits))
+        # llama-perplexity exits without flushing its log, so its last lines can be lost.
+        outputs = (run("perplexity", "-m", file, "--kl-divergence", "--kl-divergence-base", logits) for _ in range(5))
+        result.write_text(next(output for output in outputs if "Mean    KLD" in output))
     return float(re.findall(r"Mean +KLD: +([\d.]+)", result.read_text())[0])
 
 

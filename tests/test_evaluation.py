@@ -38,7 +38,9 @@ def test_the_figures_and_their_errors_are_llama_perplexitys(_converted, build, t
     tool = [build.bin("perplexity") / "llama-perplexity", "-c", "512", "-t", "2", "--kl-divergence-base", "logits"]
     run = {"cwd": tmp_path, "check": True, "capture_output": True, "encoding": "utf-8", "errors": "replace"}
     subprocess.run([*tool, "-m", base, "-f", "text.txt", "--chunks", "4"], **run)
-    said = subprocess.run([*tool, "-m", file, "--kl-divergence"], **run).stdout
+    # llama-perplexity exits without flushing its log, so on a busy machine the last lines can be lost.
+    outputs = (subprocess.run([*tool, "-m", file, "--kl-divergence"], **run).stdout for _ in range(50))
+    said = next(output for output in outputs if "Same top p:" in output)
     for key, label, scale in [
         ("kl", "Mean    KLD", 1),
         ("perplexity", "Mean PPL(Q)", 1),
