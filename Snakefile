@@ -1,11 +1,13 @@
 from ggufmake import paths
-from ggufmake.run import hooks
-from ggufmake.run.environment import CONDA, job_command
-from ggufmake.run.sizing import Sizing
+from ggufmake.driver import hooks
+from ggufmake.driver.environment import CONDA, job_command
+from ggufmake.driver.sizing import Sizing
+from ggufmake.driver.snakemake_internals import Workflow
 
-plan = hooks.begin(workflow)
-sizing = Sizing(workflow)
-JOB = job_command(workflow)
+this_run = Workflow(workflow)
+plan = hooks.begin(this_run)
+sizing = Sizing(this_run)
+JOB = job_command(this_run.uses_conda)
 
 
 wildcard_constraints:
@@ -15,7 +17,7 @@ wildcard_constraints:
 
 rule all:
     input:
-        expand(paths.SUMMARY, model=plan.default_models),
+        plan.default_targets(),
 
 
 include: "rules/llama_cpp.smk"
@@ -36,12 +38,12 @@ include: "rules/misspelt_targets.smk"
 
 
 onstart:
-    hooks.check_disk(plan, workflow)
+    hooks.check_disk(plan, this_run)
 
 
 onsuccess:
-    hooks.report(plan, workflow)
+    hooks.report(plan, this_run)
 
 
 onerror:
-    hooks.report_failures(workflow)
+    hooks.report_failures(this_run)

@@ -10,7 +10,7 @@ import numpy as np
 from tabulate import tabulate
 
 from ggufmake import encoders
-from ggufmake.ggml import Ggml
+from ggufmake.llama.ggml import Ggml
 
 
 def _fastest(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:

@@ -17,10 +17,10 @@ from tabulate import tabulate
 import encoders
 import twin
 from ggufmake import files, paths
-from ggufmake.ggml import Ggml
-from ggufmake.gguf_file import GgufFile
 from ggufmake.llama import fetch
 from ggufmake.llama.build import Build
+from ggufmake.llama.ggml import Ggml
+from ggufmake.llama.gguf_file import GgufFile
 from stock import THREADS, Stock
 from stopwatch import Cost, measure, time_until_logged
 

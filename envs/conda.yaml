@@ -10,6 +10,7 @@ dependencies:
   - pytorch-cpu>=2.13
   - pip
   - pip:
+      - click>=8.5
       - diskcache>=5.6
       - httpx2
       - huggingface_hub>=2.9,<3

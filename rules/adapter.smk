@@ -6,14 +6,15 @@ use rule resolve_revision as resolve_adapter with:
     benchmark:
         "models/logs/{model}/resolve_adapter.tsv"
     params:
-        source=plan.adapter_setting("source"),
-        revision=plan.adapter_setting("revision"),
+        source=plan.adapter_source.location,
+        revision=plan.adapter_source.revision,
+        commit=plan.adapter_source.lost_commit,
 
 
 rule download_adapter:
     """Fetch a PEFT adapter, or take stock of its folder."""
     input:
-        revision=plan.adapter_revision,
+        revision=plan.adapter_source.commit_file,
     output:
         paths.ADAPTER_SNAPSHOT,
     log:
@@ -28,8 +29,7 @@ rule download_adapter:
     resources:
         **sizing.resources("bookkeeping"),
     params:
-        source=plan.adapter_setting("source"),
-        state=plan.adapter_state,
+        source=plan.adapter_source.location,
     shell:
         "{JOB} download:adapter --log {log:q} --source={params.source:q} --revision {input.revision:q}"
         " --output {output:q}"
@@ -38,17 +38,16 @@ rule download_adapter:
 rule convert_adapter:
     """Make a GGUF adapter for the unquantized file, and prove it faithful."""
     input:
-        paths.LLAMA_CPP.format(part="library"),
-        paths.WEIGHTS,
-        paths.BASE_MANIFEST,
+        llama_cpp_parts("library"),
+        origin=ancient(paths.BASE_MANIFEST),
         adapter=plan.separate_adapter,
-        snapshot=paths.SNAPSHOT,
-        vocab=paths.VOCAB,
-        tokenizer=paths.TOKENIZER,
+        snapshot=ancient(paths.SNAPSHOT),
+        vocab=ancient(paths.VOCAB),
+        tokenizer=ancient(paths.TOKENIZER),
         base=paths.BASE,
     output:
-        gguf=temp(paths.checked(paths.LORA)),
-        manifest=temp(paths.checked(paths.LORA_MANIFEST)),
+        gguf=paths.LORA,
+        manifest=paths.LORA_MANIFEST,
     log:
         "models/logs/{model}/convert_adapter.log",
     benchmark:
@@ -59,20 +58,8 @@ rule convert_adapter:
     resources:
         **sizing.resources("convert"),
     params:
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("adapter"),
+        llama_cpp=plan.llama_cpp,
     shell:
         "{JOB} adapter:run --log {log:q} --snapshot {input.snapshot:q} --adapter {input.adapter:q}"
         " --vocab {input.vocab:q} --tokenizer {input.tokenizer:q} --base {input.base:q}"
         " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output.gguf:q}"
-
-
-use rule name_unquantized as name_adapter with:
-    input:
-        gguf=paths.checked(paths.LORA),
-        manifest=paths.checked(paths.LORA_MANIFEST),
-    output:
-        gguf=paths.LORA,
-        manifest=paths.LORA_MANIFEST,
-    params:
-        fingerprint=plan.fingerprint("adapter"),

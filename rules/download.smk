@@ -14,21 +14,21 @@ rule resolve_revision:
     resources:
         mem_mb=500,
     params:
-        source=plan.setting("source"),
-        revision=plan.setting("revision"),
+        source=plan.model_source.location,
+        revision=plan.model_source.revision,
+        commit=plan.model_source.lost_commit,
     shell:
         "{JOB} download:resolve --log {log:q} --source={params.source:q} --revision={params.revision:q}"
-        " --output {output:q}"
+        " --commit={params.commit:q} --output {output:q}"
 
 
 rule download:
     """Fetch the files that a conversion needs, or take stock of a folder."""
     input:
-        llama_cpp=paths.LLAMA_CPP.format(part="source"),
-        revision=plan.revision,
+        llama_cpp_parts("source"),
+        revision=plan.model_source.commit_file,
     output:
-        snapshot=paths.SNAPSHOT,
-        weights=touch(paths.WEIGHTS),
+        paths.SNAPSHOT,
     log:
         "models/logs/{model}/download.log",
     benchmark:
@@ -41,8 +41,7 @@ rule download:
     resources:
         **sizing.resources("download"),
     params:
-        source=plan.setting("source"),
-        fingerprint=plan.fingerprint("download"),
+        source=plan.model_source.location,
     shell:
         "{JOB} download:run --log {log:q} --source={params.source:q} --revision {input.revision:q}"
-        " --output {output.snapshot:q}"
+        " --output {output:q}"

@@ -5,11 +5,10 @@ wildcard_constraints:
 rule passages:
     """Fix the tokens on which every file is judged: the model's own writing, or the start of the user's text."""
     input:
-        paths.LLAMA_CPP.format(part="library"),
-        paths.LLAMA_CPP.format(part="template"),
+        llama_cpp_parts("library", "template"),
         measuring.downloaded_text,
         base=paths.BASE,
-        manifest=paths.BASE_MANIFEST,
+        manifest=ancient(paths.BASE_MANIFEST),
     output:
         paths.PASSAGES,
     log:
@@ -23,10 +22,8 @@ rule passages:
         **sizing.resources("run at length"),
     params:
         location=measuring.evaluation_text,
-        state=measuring.evaluation_file_state,
         effort=plan.config.evaluation.effort,
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("evaluate.passages", after="convert"),
+        llama_cpp=plan.llama_cpp,
     shell:
         "{JOB} evaluate.passages:run --log {log:q} --base {input.base:q} --location={params.location:q}"
         " --effort {params.effort} --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"
@@ -35,9 +32,9 @@ rule passages:
 rule reference:
     """Run the unquantized model over one text, once for all types."""
     input:
-        paths.LLAMA_CPP.format(part="library"),
+        llama_cpp_parts("library"),
         base=paths.BASE,
-        manifest=paths.BASE_MANIFEST,
+        manifest=ancient(paths.BASE_MANIFEST),
         passages=paths.PASSAGES,
     output:
         paths.REFERENCE,
@@ -51,8 +48,7 @@ rule reference:
     resources:
         **sizing.resources("run at length"),
     params:
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("evaluate.reference", after="convert"),
+        llama_cpp=plan.llama_cpp,
     shell:
         "{JOB} evaluate.reference:run --log {log:q} --base {input.base:q} --passages {input.passages:q}"
         " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"
@@ -61,9 +57,9 @@ rule reference:
 rule score:
     """Compare one file's predictions on one text with the reference."""
     input:
-        paths.LLAMA_CPP.format(part="library"),
+        llama_cpp_parts("library"),
         gguf=paths.QUANT,
-        manifest=paths.QUANT_MANIFEST,
+        manifest=ancient(paths.QUANT_MANIFEST),
         passages=paths.PASSAGES,
         reference=paths.REFERENCE,
     output:
@@ -78,8 +74,7 @@ rule score:
     resources:
         **sizing.resources("run at length"),
     params:
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("evaluate.score"),
+        llama_cpp=plan.llama_cpp,
     shell:
         "{JOB} evaluate.score:run --log {log:q} --gguf {input.gguf:q} --passages {input.passages:q}"
         " --reference {input.reference:q} --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"
@@ -89,7 +84,7 @@ rule evaluate:
     """Gather one file's scores on all the texts."""
     input:
         gguf=paths.QUANT,
-        manifest=paths.QUANT_MANIFEST,
+        manifest=ancient(paths.QUANT_MANIFEST),
         scores=expand(paths.SCORE, text=measuring.text_folders, allow_missing=True),
     output:
         paths.EVALUATION,
@@ -104,8 +99,7 @@ rule evaluate:
     resources:
         mem_mb=200,
     params:
-        names=lambda _: measuring.text_names,
-        fingerprint=plan.fingerprint("evaluate.score"),
+        names=measuring.text_names,
     shell:
         "{JOB} evaluate.score:gather --log {log:q} --gguf {input.gguf:q} --names {params.names:q}"
         " --scores {input.scores:q} --output {output:q}"
@@ -114,9 +108,9 @@ rule evaluate:
 rule speed:
     """Time one file with llama-bench. It takes every core, so that no other job runs beside it."""
     input:
-        paths.LLAMA_CPP.format(part="bench"),
+        llama_cpp_parts("bench"),
         gguf=paths.QUANT,
-        manifest=paths.QUANT_MANIFEST,
+        manifest=ancient(paths.QUANT_MANIFEST),
     output:
         paths.SPEED,
     log:
@@ -130,8 +124,7 @@ rule speed:
         **sizing.resources("run briefly"),
     params:
         repetitions=measuring.repetitions,
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("evaluate.cost"),
+        llama_cpp=plan.llama_cpp,
     shell:
         "{JOB} evaluate.cost:speed --log {log:q} --gguf {input.gguf:q} --repetitions {params.repetitions}"
         " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"
@@ -140,7 +133,7 @@ rule speed:
 rule memory:
     """Work out what a context needs beside the weights."""
     input:
-        paths.LLAMA_CPP.format(part="library"),
+        llama_cpp_parts("library"),
         base=paths.BASE,
     output:
         paths.MEMORY,
@@ -156,8 +149,7 @@ rule memory:
         **sizing.resources("bookkeeping"),
     params:
         context=plan.config.evaluation.context,
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("evaluate.cost", after="convert"),
+        llama_cpp=plan.llama_cpp,
     shell:
         "{JOB} evaluate.cost:overhead --log {log:q} --base {input.base:q} --context {params.context}"
         " --llama_cpp {params.llama_cpp:q} --output {output:q}"

@@ -1,6 +1,6 @@
-from ggufmake.run.measuring import WHOLE_MACHINE, Measuring
+from ggufmake.driver.measuring import WHOLE_MACHINE, Measuring
 
-measuring = Measuring(plan)
+measuring = Measuring(plan.config)
 
 
 rule download_text:
@@ -21,17 +21,16 @@ rule download_text:
     params:
         location=measuring.hub_text,
     shell:
-        "{JOB} texts:download --log {log:q} --location={params.location:q} --output {output:q}"
+        "{JOB} download:text --log {log:q} --location={params.location:q} --output {output:q}"
 
 
 rule corpus:
     """Have the model write its calibration text, or take it from the user's."""
     input:
-        paths.LLAMA_CPP.format(part="library"),
-        paths.LLAMA_CPP.format(part="template"),
+        llama_cpp_parts("library", "template"),
         measuring.downloaded_text,
         base=paths.BASE,
-        manifest=paths.BASE_MANIFEST,
+        manifest=ancient(paths.BASE_MANIFEST),
     output:
         paths.CORPUS,
     log:
@@ -46,19 +45,18 @@ rule corpus:
     params:
         location=measuring.calibration_text,
         tokens=plan.setting("calibration_tokens"),
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("corpus"),
+        llama_cpp=plan.llama_cpp,
     shell:
-        "{JOB} corpus:run --log {log:q} --base {input.base:q} --location={params.location:q} --tokens {params.tokens}"
-        " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"
+        "{JOB} imatrix.corpus:run --log {log:q} --base {input.base:q} --location={params.location:q}"
+        " --tokens {params.tokens} --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"
 
 
 rule imatrix:
     """Measure which weights matter, with llama-imatrix."""
     input:
-        expand(paths.LLAMA_CPP, part=["library", "quantize", "imatrix"]),
+        llama_cpp_parts("library", "quantize", "imatrix"),
         base=paths.BASE,
-        manifest=paths.BASE_MANIFEST,
+        manifest=ancient(paths.BASE_MANIFEST),
         corpus=paths.CORPUS,
     output:
         imatrix=paths.IMATRIX,
@@ -73,17 +71,16 @@ rule imatrix:
     resources:
         **sizing.resources("run at length"),
     params:
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("imatrix"),
+        llama_cpp=plan.llama_cpp,
     shell:
-        "{JOB} imatrix:run --log {log:q} --base {input.base:q} --corpus {input.corpus:q}"
+        "{JOB} imatrix.imatrix:run --log {log:q} --base {input.base:q} --corpus {input.corpus:q}"
         " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output.imatrix:q} --record {output.record:q}"
 
 
 rule inspect_imatrix:
     """Check a ready-made importance matrix against the model, and list what it misses."""
     input:
-        expand(paths.LLAMA_CPP, part=["library", "quantize"]),
+        llama_cpp_parts("library", "quantize"),
         base=paths.BASE,
     output:
         paths.SUPPLIED_IMATRIX_RECORD,
@@ -98,10 +95,8 @@ rule inspect_imatrix:
     resources:
         **sizing.resources("bookkeeping"),
     params:
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("imatrix"),
-        imatrix=plan.imatrix,
-        supplied=plan.fingerprint("quantize"),
+        llama_cpp=plan.llama_cpp,
+        imatrix=plan.supplied_imatrix,
     shell:
-        "{JOB} imatrix:inspect --log {log:q} --base {input.base:q} --imatrix={params.imatrix:q}"
+        "{JOB} imatrix.imatrix:inspect --log {log:q} --base {input.base:q} --imatrix={params.imatrix:q}"
         " --llama_cpp {params.llama_cpp:q} --record {output:q}"

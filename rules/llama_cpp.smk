@@ -1,5 +1,6 @@
-# llama.cpp lives in the per-user cache, and these rules leave only a receipt in the work folder. Never take a receipt
-# as ancient(): when its rule reruns, Snakemake then skips every job after it, stale or not.
+def llama_cpp_parts(*parts):
+    """llama.cpp lives in the per-user cache, and these receipts stand for it. A rule's params say which one it is."""
+    return ancient(expand(paths.LLAMA_CPP, part=parts))
 
 
 rule fetch_llama_cpp:
@@ -16,16 +17,14 @@ rule fetch_llama_cpp:
     threads: 1
     resources:
         mem_mb=500,
-    params:
-        fingerprint=plan.fingerprint("llama.fetch"),
     shell:
-        "{JOB} llama.fetch:run --log {log:q} --output {output:q}"
+        "{JOB} llama_cpp:fetch_source --log {log:q} --output {output:q}"
 
 
 rule build_llama_cpp:
     """Build one part with cmake."""
     input:
-        paths.LLAMA_CPP.format(part="source"),
+        llama_cpp_parts("source"),
     output:
         paths.LLAMA_CPP,
     log:
@@ -41,17 +40,16 @@ rule build_llama_cpp:
     resources:
         mem_mb=4000,
     params:
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("llama.build"),
+        llama_cpp=plan.llama_cpp,
     shell:
-        "{JOB} llama.build:run --log {log:q} --part {wildcards.part} --output {output:q}"
+        "{JOB} llama_cpp:build_part --log {log:q} --part {wildcards.part} --output {output:q}"
         " --llama_cpp {params.llama_cpp:q} --threads {threads}"
 
 
 rule test_llama_cpp:
     """Run llama.cpp's own quantization tests on the build."""
     input:
-        paths.LLAMA_CPP.format(part="source"),
+        llama_cpp_parts("source"),
     output:
         paths.LLAMA_CPP_TESTS,
     log:
@@ -65,8 +63,7 @@ rule test_llama_cpp:
     resources:
         mem_mb=4000,
     params:
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("llama.build"),
+        llama_cpp=plan.llama_cpp,
     shell:
-        "{JOB} llama.build:run_tests --log {log:q} --output {output:q}"
+        "{JOB} llama_cpp:run_tests --log {log:q} --output {output:q}"
         " --llama_cpp {params.llama_cpp:q} --threads {threads}"

@@ -1,7 +1,6 @@
 rule pad_vocab:
     """Give each row of the embedding one token."""
     input:
-        paths.WEIGHTS,
         snapshot=paths.SNAPSHOT,
         adapter=plan.merged_adapter,
     output:
@@ -18,8 +17,6 @@ rule pad_vocab:
     threads: 1
     resources:
         mem_mb=1500,
-    params:
-        fingerprint=plan.fingerprint("pad_vocab"),
     shell:
         "{JOB} pad_vocab:run --log {log:q} --snapshot {input.snapshot:q} --adapter {input.adapter:q}"
         " --vocab {output.vocab:q} --tokenizer {output.tokenizer:q}"

@@ -1,17 +1,17 @@
-from ggufmake.run.publishing import Publishing
+from ggufmake.driver.publishing import Publishing
 
 publishing = Publishing(plan.config)
-STAGED_FOLDER = paths.checked("{model}.publish")
 
 
-rule assemble_publish_folder:
+rule publish:
     """Gather a model's files, split if they are large, with their manifests, checksums, Modelfile and model card."""
     input:
-        [paths.LLAMA_CPP.format(part=part) for part in ("library", "template", "split")],
+        llama_cpp_parts("library", "template", "split"),
         [plan.each_quant(pattern) for pattern in (paths.QUANT, paths.QUANT_MANIFEST, paths.STATS, paths.SMOKE)],
-        plan.lora,
+        lora=plan.lora,
+        calibration=publishing.calibration,
     output:
-        temp(STAGED_FOLDER + "/SHA256SUMS"),
+        paths.PUBLISH_CHECKSUMS,
     log:
         "models/logs/{model}/publish.log",
     benchmark:
@@ -22,28 +22,15 @@ rule assemble_publish_folder:
     resources:
         **sizing.resources("copy"),
     params:
-        settings=publishing.settings,
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("publish", after="smoke"),
+        quants=publishing.quants,
+        imatrix=plan.supplied_imatrix,
+        split_size=int(plan.config.split_size),
+        evaluations=publishing.evaluations,
+        card=publishing.edited("README.md"),
+        modelfile=publishing.edited("Modelfile"),
+        llama_cpp=plan.llama_cpp,
     shell:
-        "{JOB} publish:run --log {log:q} --name {wildcards.model:q} --settings {params.settings:q}"
+        "{JOB} publish.assemble:run --log {log:q} --name {wildcards.model:q} --quants {params.quants:q}"
+        " --lora_files {input.lora:q} --calibration_files {input.calibration:q} --imatrix={params.imatrix:q}"
+        " --split_size {params.split_size} --own_card={params.card:q} --own_modelfile={params.modelfile:q}"
         " --llama_cpp {params.llama_cpp:q} --output {output:q}"
-
-
-rule name_published:
-    """The old folder stays whole until the new one is, and nothing of it is left over."""
-    input:
-        STAGED_FOLDER + "/SHA256SUMS",
-    output:
-        paths.PUBLISH_CHECKSUMS,
-    priority: 100
-    localrule: True
-    threads: 0
-    params:
-        staged=STAGED_FOLDER,
-        folder=paths.PUBLISH,
-        settings=publishing.settings,
-        fingerprint=plan.fingerprint("publish", after="smoke"),
-    shell:
-        "rm -rf {params.staged:q}.old && mv {params.folder:q} {params.staged:q}.old"
-        " && mv {params.staged:q} {params.folder:q} && rm -rf {params.staged:q}.old"

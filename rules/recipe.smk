@@ -5,7 +5,7 @@ KEEP_MEMORY = "GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshol
 rule recipe_options:
     """List what a recipe allows. One that cannot be met is refused here, before any costly step."""
     input:
-        expand(paths.LLAMA_CPP, part=["library", "quantize"]),
+        llama_cpp_parts("library", "quantize"),
         base=paths.BASE,
     output:
         paths.RECIPE_OPTIONS,
@@ -22,8 +22,7 @@ rule recipe_options:
         **sizing.resources("bookkeeping"),
     params:
         recipe=plan.recipe,
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("recipe.options", after="convert"),
+        llama_cpp=plan.llama_cpp,
     shell:
         "{JOB} recipe.options:run --log {log:q} --base {input.base:q} --name {wildcards.quant}"
         " --recipe {params.recipe:q} --llama_cpp {params.llama_cpp:q} --output {output:q}"
@@ -32,11 +31,11 @@ rule recipe_options:
 rule sensitivity:
     """Measure what each type of each tensor costs, once for all recipes of a model."""
     input:
-        expand(paths.LLAMA_CPP, part=["library", "quantize"]),
-        paths.WEIGHTS,
-        snapshot=paths.SNAPSHOT,
-        adapter=plan.merged_adapter,
+        llama_cpp_parts("library", "quantize"),
+        snapshot=ancient(paths.SNAPSHOT),
+        adapter=ancient(plan.merged_adapter),
         base=paths.BASE,
+        manifest=ancient(paths.BASE_MANIFEST),
         corpus=paths.CORPUS,
     output:
         paths.SENSITIVITY,
@@ -50,29 +49,27 @@ rule sensitivity:
     resources:
         **sizing.resources("tune"),
     params:
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("recipe.sensitivity"),
+        llama_cpp=plan.llama_cpp,
     shell:
         "{KEEP_MEMORY} {JOB} recipe.sensitivity:run --log {log:q} --snapshot {input.snapshot:q}"
         " --adapter {input.adapter:q} --base {input.base:q} --corpus {input.corpus:q}"
-        " --fingerprint {params.fingerprint:q} --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"
+        " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"
 
 
 rule tune:
     """Make a recipe's file: choose each tensor's type, and round with error compensation."""
     input:
-        expand(paths.LLAMA_CPP, part=["library", "quantize"]),
-        paths.WEIGHTS,
-        snapshot=paths.SNAPSHOT,
-        adapter=plan.merged_adapter,
+        llama_cpp_parts("library", "quantize"),
+        snapshot=ancient(paths.SNAPSHOT),
+        adapter=ancient(plan.merged_adapter),
         base=paths.BASE,
-        manifest=paths.BASE_MANIFEST,
+        origin=ancient(paths.BASE_MANIFEST),
         corpus=paths.CORPUS,
         sensitivity=paths.SENSITIVITY,
         options=paths.RECIPE_OPTIONS,
     output:
-        gguf=temp(paths.checked(paths.QUANT)),
-        manifest=temp(paths.checked(paths.QUANT_MANIFEST)),
+        gguf=paths.QUANT,
+        manifest=paths.QUANT_MANIFEST,
     log:
         "models/logs/{model}/tune-{quant}.log",
     benchmark:
@@ -86,11 +83,10 @@ rule tune:
         **sizing.resources("tune"),
     params:
         recipe=plan.recipe,
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("quantize"),
+        llama_cpp=plan.llama_cpp,
     shell:
         "{KEEP_MEMORY} {JOB} recipe.tune:run --log {log:q} --snapshot {input.snapshot:q} --adapter {input.adapter:q}"
         " --base {input.base:q} --corpus {input.corpus:q} --sensitivity {input.sensitivity:q}"
         " --options {input.options:q} --name {wildcards.quant} --recipe {params.recipe:q}"
-        " --fingerprint {params.fingerprint:q} --llama_cpp {params.llama_cpp:q} --threads {threads}"
+        " --llama_cpp {params.llama_cpp:q} --threads {threads}"
         " --output {output.gguf:q}"

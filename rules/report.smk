@@ -1,8 +1,9 @@
 rule report:
     """Compare every configured type of one model, and recommend one."""
     input:
-        base=paths.BASE,
+        origin=paths.BASE_MANIFEST,
         gguf=plan.each_quant(paths.QUANT),
+        manifests=plan.each_quant(paths.QUANT_MANIFEST),
         stats=plan.each_quant(paths.STATS),
         smoke=plan.each_quant(paths.SMOKE),
         evaluation=plan.each_quant(paths.EVALUATION),
@@ -23,10 +24,7 @@ rule report:
     threads: 1
     resources:
         mem_mb=500,
-    params:
-        template=measuring.template_digest,
-        fingerprint=plan.fingerprint("report"),
     shell:
-        "{JOB} report:run --log {log:q} --base {input.base:q} --gguf {input.gguf:q} --stats {input.stats:q}"
+        "{JOB} report.report:run --log {log:q} --origin {input.origin:q} --gguf {input.gguf:q} --stats {input.stats:q}"
         " --smoke {input.smoke:q} --evaluation {input.evaluation:q} --speed {input.speed:q} --memory {input.memory:q}"
         " --imatrix {input.imatrix:q} --html {output.html:q} --data {output.data:q} --text {output.text:q}"

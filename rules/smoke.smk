@@ -1,10 +1,9 @@
 rule smoke:
     """Generate from the model's prompts."""
     input:
-        paths.LLAMA_CPP.format(part="library"),
-        paths.LLAMA_CPP.format(part="template"),
+        llama_cpp_parts("library", "template"),
         gguf=paths.QUANT,
-        manifest=paths.QUANT_MANIFEST,
+        manifest=ancient(paths.QUANT_MANIFEST),
     output:
         paths.SMOKE,
     log:
@@ -18,8 +17,7 @@ rule smoke:
         **sizing.resources("run briefly"),
     params:
         prompts=plan.prompts,
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("smoke"),
+        llama_cpp=plan.llama_cpp,
     shell:
         "{JOB} smoke:run --log {log:q} --gguf {input.gguf:q} --prompts {params.prompts:q}"
         " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"

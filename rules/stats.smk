@@ -1,10 +1,10 @@
 rule stats:
     """Measure each tensor against the unquantized file."""
     input:
-        paths.LLAMA_CPP.format(part="library"),
+        llama_cpp_parts("library"),
         base=paths.BASE,
         gguf=paths.QUANT,
-        manifest=paths.QUANT_MANIFEST,
+        manifest=ancient(paths.QUANT_MANIFEST),
     output:
         json=paths.STATS,
         table=paths.STATS_TABLE,
@@ -19,8 +19,7 @@ rule stats:
     resources:
         **sizing.resources("bookkeeping"),
     params:
-        llama_cpp=lambda _: plan.llama_cpp,
-        fingerprint=plan.fingerprint("stats"),
+        llama_cpp=plan.llama_cpp,
     shell:
         "{JOB} stats:run --log {log:q} --base {input.base:q} --gguf {input.gguf:q}"
         " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output.json:q} --text {output.table:q}"

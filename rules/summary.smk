@@ -2,6 +2,7 @@ rule summarize_model:
     """Sum up every configured type of one model."""
     input:
         gguf=plan.each_quant(paths.QUANT),
+        manifests=plan.each_quant(paths.QUANT_MANIFEST),
         stats=plan.each_quant(paths.STATS),
         smoke=plan.each_quant(paths.SMOKE),
         lora=plan.lora,
@@ -17,8 +18,6 @@ rule summarize_model:
     threads: 1
     resources:
         mem_mb=200,
-    params:
-        fingerprint=plan.fingerprint("summary"),
     shell:
         "{JOB} summary:run --log {log:q} --gguf {input.gguf:q} --stats {input.stats:q} --smoke {input.smoke:q}"
         " --output {output:q}"

@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 
 import tiny_models
+from ggufmake import paths
 from ggufmake.llama.build import Build
 from stand_in_hub import StandInHub
 from workfolder import WorkFolder
@@ -40,6 +43,17 @@ def work(tmp_path):
 def built(_converted, tmp_path):
     """A work folder of its own in which `tiny` is already converted, quantized to q4_k_m and summed up."""
     return _converted.copy(tmp_path / "work")
+
+
+@pytest.fixture
+def code(tmp_path):
+    """A copy of ggufmake that a test may edit. A work folder runs it after `use_code`."""
+    root = tmp_path / "checkout"
+    for name in ("scripts", "rules", "profiles", "envs"):
+        shutil.copytree(paths.WORKFLOW / name, root / name)
+    for name in ("Snakefile", "config.yaml"):
+        shutil.copy(paths.WORKFLOW / name, root)
+    return root
 
 
 @pytest.fixture

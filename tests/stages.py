@@ -14,11 +14,12 @@ from pathlib import Path
 
 import pytest
 
-from ggufmake import adapter as adapter_stage
-from ggufmake import convert, download, pad_vocab, smoke
 from ggufmake.errors import UserError
 from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model, bindings
+from ggufmake.stages import adapter as adapter_stage
+from ggufmake.stages import download, pad_vocab, smoke
+from ggufmake.stages.convert import convert
 
 SETTINGS = {"accept": [], "stop_tokens": None, "chat_template": None}
 

@@ -20,8 +20,8 @@ def is_lfs(name):
     return name.endswith((".bin", ".safetensors", ".gguf"))
 
 
-def git_hash(data):
-    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+def git_hash(data, algorithm="sha1"):
+    return hashlib.new(algorithm, b"blob %d\0" % len(data) + data).hexdigest()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -58,18 +58,21 @@ class Handler(BaseHTTPRequestHandler):
         if commit not in repository.commits:
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         files = repository.commits[commit]
+        is_allowed = not repository.token or self.headers.get("Authorization") == f"Bearer {repository.token}"
         if route[2] == "tree":
-            return self.reply(200, [self.entry(name, data) for name, data in files.items()])
+            return self.reply(200, [self.entry(name, data, is_allowed) for name, data in files.items()])
         if route[2] != "resolve":
             return self.reply(200, {"id": route[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]})
-        if repository.token and self.headers.get("Authorization") != f"Bearer {repository.token}":
+        if not is_allowed:
             return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
         return self.send_file(commit, unquote(route[4]), files)
 
-    @staticmethod
-    def entry(name, data):
-        lfs = {"lfs": {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}}
-        return {"type": "file", "path": name, "size": len(data), "oid": git_hash(data), **(lfs if is_lfs(name) else {})}
+    def entry(self, name, data, is_allowed):
+        entry = {"type": "file", "path": name, "size": len(data), "oid": git_hash(data)}
+        if self.server.oid:
+            return entry | {"oid": self.server.oid(name, data)}
+        digest = hashlib.sha256(data).hexdigest() if is_allowed else "*" * 64
+        return entry | ({"lfs": {"oid": digest, "size": len(data), "pointerSize": 130}} if is_lfs(name) else {})
 
     def send_file(self, commit, name, files):
         if name not in files:
@@ -96,6 +99,7 @@ class StandInHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), handler)
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.requests = {}, []
+        self.oid = None  # in place of the usual listing: the only hash of each file, from its name and content
         self.rate_limited, self.drops, self.damage = 0, {}, {}
 
     def __enter__(self):

@@ -2,6 +2,7 @@ import pytest
 
 from ggufmake import config
 from ggufmake.errors import UserError
+from tiny_models import ALIAS_BOMB
 
 CLEAN = "models:\n  mine:\n    source: lab/mine\n    prompts:\n      - こんにちは\nquants: [q4_k_m, q8_0]\n"
 
@@ -25,11 +26,24 @@ def load(tmp_path):
         CLEAN.replace("q4_k_m", "Q4_K_M").replace("source", "Source").replace("models", "Models"),
         CLEAN.replace("[q4_k_m, q8_0]", "q4_k_m, q8_0"),
         CLEAN.replace("lab/mine", "https://huggingface.co/lab/mine"),
+        CLEAN.replace("lab/mine", "https://huggingface.co/lab/mine/tree/main"),
+        CLEAN.replace("lab/mine", "hf.co/lab/mine/blob/main/config.json?library=x"),
+        CLEAN.replace("lab/mine", "lab/mine/"),
         CLEAN + "llama_cpp:\n",
     ],
 )
 def test_a_config_as_people_type_it_means_the_same(load, typed):
-    assert load(typed) == load(CLEAN)
+    assert load(typed).model_dump() == load(CLEAN).model_dump()
+
+
+def test_an_address_names_its_revision(load):
+    entry = load("models: {m: https://huggingface.co/a/b/tree/refs%2Fpr%2F2}").models["m"]
+    assert (entry.source, entry.revision, entry.is_folder) == ("a/b", "refs/pr/2", False)
+
+
+def test_a_misspelt_command_gets_the_nearest_one(work):
+    status, output = work.run("stauts")
+    assert status == 2 and "Did you mean 'status'?" in output
 
 
 def test_a_users_models_replace_the_shipped_ones(load):
@@ -54,6 +68,11 @@ def test_a_revision_stays_as_typed(load, revision):
         ("models: {lab/mine: lab/mine}", "cannot name a file"),
         ("models: {a: x/y, a-q4_0: x/z}", "collide"),
         ("", "holds no settings"),
+        ("models: {m<b>: x/y}", "'m<b>' cannot name a file"),
+        ("models: {m: 'https://huggingface.co/a/b/tree/main/inner'}", "a folder inside a repository"),
+        ("models: {m: 'https://huggingface.co/a/b/discussions/3'}", "not the address of a model"),
+        ("models: {m: {source: a/b, calibration_tokens: 1000000000000}}", "less than or equal to 10000000"),
+        (ALIAS_BOMB, "more than 100,000 values"),
     ],
 )
 def test_a_mistake_is_named(load, typed, message):

@@ -2,21 +2,20 @@ import os
 import shutil
 import signal
 import time
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import tiny_models
-from ggufmake import config, files
-from ggufmake.errors import UserError
-from ggufmake.run import disk
 
 TARGET = "models/gguf/tiny-q4_k_m.gguf"
-
-
-def digests(work):
-    return {path.name: files.sha256(path) for path in (work / "models/gguf").glob("*.gguf")}
+KILLER = """
+import os, signal, sys
+def watch(event, arguments):
+    if event == "os.rename" and str(arguments[1]) == "models/gguf/tiny.json":
+        os.killpg(0, signal.SIGKILL)
+sys.addaudithook(watch)
+"""
 
 
 def debris(work):
@@ -56,7 +55,7 @@ def control_c(pid):
 
 
 def test_a_build_that_is_stopped_again_and_again_ends_with_the_same_bytes(built, tmp_path):
-    expected = digests(built)
+    expected = built.digests()
     shutil.rmtree(built / "models")
     moments = [
         ("models/logs/tiny/download.log", control_c),
@@ -65,47 +64,47 @@ def test_a_build_that_is_stopped_again_and_again_ends_with_the_same_bytes(built,
         ("models/logs/tiny/quantize-*.log", kill_snakemake_alone),
         ("models/.work/scratch/*/*/staged.gguf", control_c),
         ("models/.work/scratch/*/*/tiny-q4_k_m.gguf", kill_all),
-        ("models/.work/checked/tiny-q4_k_m.gguf", kill_all),
     ]
     for pattern, stop in moments:
+        (built / TARGET).unlink(missing_ok=True)  # a stop can come too late to prevent it
         interrupt(built, pattern, stop)
-        assert digests(built).items() <= expected.items()
+        assert built.digests().items() <= expected.items()
     built.make(TARGET)
-    assert digests(built) == expected
+    assert built.digests() == expected
     assert debris(built) == []
     built.make("verify", *(built / "models/gguf").glob("*.gguf"))
 
 
 def test_a_disk_that_fills_is_named_and_costs_nothing(built):
     """A limit on file sizes plays the full disk: it needs no privileges, and a write fails part-way just the same."""
-    expected = digests(built)
+    expected = built.digests()
     limited = ["bash", "-c", 'ulimit -f 400; exec "$@"', "-", *built.COMMAND]
     for fast in (True, False):
         built.configure(fast_encoders=fast)
         assert "Free some space" in built.refuse(TARGET, "--forcerun", "quantize", program=limited)
-        assert digests(built) == expected
+        assert built.digests() == expected
         assert debris(built) == []
     built.make(TARGET)
-    assert digests(built) == expected
+    assert built.digests() == expected
 
 
 def test_a_failed_rebuild_keeps_the_last_good_files_and_stays_stale(built, tiny, tmp_path):
-    expected, broken = digests(built), shutil.copytree(tiny, tmp_path / "broken")
+    expected, broken = built.digests(), shutil.copytree(tiny, tmp_path / "broken")
     tiny_models.edit_json(broken / "config.json", num_hidden_layers=3)
     built.configure_model(source=str(broken))
     assert "failed  convert tiny" in built.refuse()
-    assert digests(built) == expected
+    assert built.digests() == expected
     assert "convert" in built.stale()
     assert "stale: changed: the source" in built.make("status")
 
 
 def test_two_runs_in_one_folder_both_succeed(built):
-    expected = digests(built)
+    expected = built.digests()
     (built / TARGET).unlink()
     runs = [built.start(TARGET), built.start(TARGET, "models/gguf/tiny-q8_0.gguf")]
     outputs = [run.communicate()[0] for run in runs]
     assert [run.returncode for run in runs] == [0, 0], outputs
-    assert digests(built).items() > expected.items()
+    assert built.digests().items() > expected.items()
     assert debris(built) == []
 
 
@@ -114,24 +113,30 @@ def test_a_damaged_unquantized_file_is_not_quantized(built):
     with base.open("r+b") as file:
         file.seek(-100, os.SEEK_END)
         file.write(b"damage")
-    os.utime(base, (time.time(), time.time() + 2))
-    assert "has changed since it was checked" in built.refuse("models/gguf/tiny-q8_0.gguf")
+    assert "tiny.gguf has changed since it was made" in built.refuse("models/gguf/tiny-q8_0.gguf")
 
 
-def test_a_run_that_cannot_fit_says_so_at_the_start(work, tiny, tmp_path):
-    huge = shutil.copytree(tiny, tmp_path / "huge")
-    os.truncate(huge / "model.safetensors", 2 * shutil.disk_usage(tmp_path).free)  # sparse
-    work.configure(models={"huge": str(huge)})
-    output = work.refuse()
-    assert "This run needs about" in output and "GB free" in output
-    assert not (work / "models/logs/huge").exists()
+def test_a_kill_between_two_renames_loses_no_work(built):
+    """Python runs sitecustomize.py as it starts, and this one kills the run once the GGUF has its name."""
+    (built / "site").mkdir()
+    (built / "site/sitecustomize.py").write_text(KILLER)
+    expected = built.digests()
+    built.configure_model(stop_tokens=["<|endoftext|>"])
+    built.env["PYTHONPATH"] = str(built / "site")
+    assert built.run("models/gguf/tiny.gguf", start_new_session=True)[0] == -signal.SIGKILL
+    assert expected["tiny.gguf"] == built.json("models/gguf/tiny.json")["sha256"] != built.digests()["tiny.gguf"]
+    del built.env["PYTHONPATH"]
+    assert built.ran("models/gguf/tiny.gguf") == set()
+    built.make("verify", "models/gguf/tiny.gguf")
 
 
-def test_a_run_that_fits_is_let_through_and_one_that_does_not_is_not(tiny, monkeypatch):
-    settings, weights = config.Config(models={"tiny": str(tiny)}), (tiny / "model.safetensors").stat().st_size
-    jobs = [SimpleNamespace(rule=SimpleNamespace(name="convert"), wildcards=SimpleNamespace(model="tiny"))]
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=weights + 1))
-    disk.require_space(settings, jobs, 1)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=weights - 1))
-    with pytest.raises(UserError, match="unquantized files"):
-        disk.require_space(settings, jobs, 1)
+@pytest.mark.parametrize("lines", [0, 12, 40])
+def test_a_run_outlives_the_reader_of_its_output(built, lines):
+    process = built.start("models/reports/tiny/q8_0.summary.txt")
+    for _ in range(lines + 1):
+        process.stdout.readline()
+    process.stdout.close()
+    status = process.wait(timeout=120)
+    assert (built / "models/reports/tiny/q8_0.summary.txt").exists() == (status == 0)
+    assert status == 0 or not lines
+    assert "Waiting" not in built.make()

@@ -1,9 +1,13 @@
+import hashlib
 import shutil
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 import tiny_models
+from stand_in_hub import git_hash, is_lfs
 
 SNAPSHOT = "models/hf/tiny.snapshot.json"
 TOKEN = "hf_NeverToBeWrittenDown"
@@ -49,8 +53,10 @@ def test_a_gated_model_says_what_to_do_and_its_token_is_never_written(served, hu
     served.env["HF_TOKEN"] = TOKEN + "wrong"
     output = served.refuse(SNAPSHOT)
     assert "is gated" in output and "HF_TOKEN" in output
-    served.env["HF_TOKEN"] = TOKEN
+    assert "*" * 64 in (served / "models/hf/tiny.revision.json").read_text()
+    served.env["HF_TOKEN"], hub.damage["model.safetensors"] = TOKEN, 1
     assert TOKEN not in output + served.make(SNAPSHOT)
+    assert hub.downloads().count("model.safetensors") == 2  # so the real hash was asked for
     assert not [path for path in served.path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
 
 
@@ -102,4 +108,50 @@ def test_a_download_that_stays_damaged_is_refused(served, hub):
 def test_a_hopeless_model_is_refused_before_its_weights_are_fetched(served, hub, tiny, tmp_path, config, message):
     hub.push("lab/tiny", changed_copy(tiny, tmp_path, **config))
     assert message in served.refuse()
+    assert "model.safetensors" not in hub.downloads()
+
+
+def pointer(data):
+    oid = hashlib.sha256(data).hexdigest()
+    return f"version https://git-lfs.github.com/spec/v1\noid sha256:{oid}\nsize {len(data)}\n".encode()
+
+
+@pytest.mark.parametrize(
+    "oid",
+    [
+        lambda name, data: git_hash(pointer(data) if is_lfs(name) else data),
+        lambda name, data: git_hash(data, "sha256"),
+        lambda name, data: hashlib.sha256(data).hexdigest(),
+    ],
+    ids=["of a pointer", "of a SHA-256 repository", "of a mirror"],
+)
+def test_a_listing_with_no_lfs_entries_still_verifies_each_file(served, hub, tiny, oid):
+    hub.oid, hub.damage["model.safetensors"] = oid, 1
+    served.make(SNAPSHOT)
+    assert weights(served) == (tiny / "model.safetensors").read_bytes()
+
+
+def test_offline_a_model_and_an_adapter_come_from_a_cache_on_another_disk(served, hub, tiny, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    tiny_models.write_json(adapter / "adapter_config.json", {"peft_type": "LORA"})
+    (adapter / "adapter_model.safetensors").write_text("Only a conversion reads it.")
+    hub.push("lab/adapter", adapter)
+    served.configure_model(adapter="lab/adapter")
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as cache:
+        served.env["HF_HOME"] = cache
+        fetch = "import huggingface_hub as h; h.snapshot_download('lab/tiny'); h.snapshot_download('lab/adapter')"
+        served.make("-c", fetch, program=[sys.executable])
+        served.env["HF_HUB_OFFLINE"] = "1"
+        hub.requests.clear()
+        served.make(SNAPSHOT, "models/hf/tiny.adapter-snapshot.json")
+        served.configure_model(source="lab/other")
+        assert "HF_HUB_OFFLINE is set, and your Hub cache does not hold" in served.refuse(SNAPSHOT)
+    assert weights(served) == (tiny / "model.safetensors").read_bytes() and not hub.requests
+
+
+def test_an_alias_bomb_in_a_card_is_refused_before_the_weights_are_fetched(served, hub, tiny, tmp_path):
+    folder = changed_copy(tiny, tmp_path)
+    (folder / "README.md").write_text(f"---\n{tiny_models.ALIAS_BOMB}---\n")
+    hub.push("lab/tiny", folder)
+    assert "more than 100,000 values" in served.refuse(SNAPSHOT)
     assert "model.safetensors" not in hub.downloads()

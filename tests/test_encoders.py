@@ -10,7 +10,7 @@ import pytest
 
 from ggufmake import encoders
 from ggufmake.encoders.hard_rows import hard_importance, hard_rows
-from ggufmake.ggml import Ggml
+from ggufmake.llama.ggml import Ggml
 
 every_type = pytest.mark.parametrize("name", sorted(encoders.TYPES))
 every_source = pytest.mark.parametrize("source", ["bf16", "f16", "f32"])
@@ -141,7 +141,7 @@ CHECK = """
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from ggufmake import encoders
-from ggufmake.ggml import Ggml
+from ggufmake.llama.ggml import Ggml
 ggml = Ggml(sys.argv[1])
 with ThreadPoolExecutor(2) as pool:
     assert all(pool.map(lambda name: encoders.agrees_with(ggml, name), sys.argv[2:]))

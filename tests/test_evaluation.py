@@ -6,13 +6,13 @@ import pytest
 
 import gguf_variants
 import tiny_models
+from datasets_on_disk import as_parquet
 from ggufmake import files
 from ggufmake.errors import UserError
-from ggufmake.evaluate import comparison, passages, reference, score, statistics
 from ggufmake.llama import memory
 from ggufmake.llama.runtime import Model, transcript
+from ggufmake.stages.evaluate import comparison, passages, reference, score, statistics
 from stand_in_hub import Handler, StandInHub
-from test_texts import as_parquet
 
 BASE, FILE = "models/gguf/tiny.gguf", "models/gguf/tiny-q4_k_m.gguf"
 EVALUATION = "models/reports/tiny/q4_k_m.evaluation.json"
@@ -31,7 +31,7 @@ def test_the_figures_and_their_errors_are_llama_perplexitys(_converted, build, t
     keys = {"tokenizer.ggml.add_bos_token": adds_bos}
     base, file = gguf_variants.rewrite(_converted / BASE, tmp_path / "base.gguf", keys), tmp_path / "file.gguf"
     subprocess.run([build.quantizer(), base, file, "q3_k_m"], check=True, capture_output=True)
-    files.write_json(file.with_suffix(".json"), _converted.json(BASE[:-4] + "json") | {"size": file.stat().st_size})
+    files.write_json(file.with_suffix(".json"), _converted.json(BASE[:-4] + "json") | {"sha256": files.sha256(file)})
     (tmp_path / "text.txt").write_text(TEXT)
     ours = evaluate(base, file, tmp_path / "text.txt", 0.5, tmp_path)
 
@@ -121,11 +121,11 @@ def test_an_embedding_model_is_sent_to_the_summary(_converted, tmp_path):
 def test_a_short_text_is_used_whole_and_a_tiny_one_is_refused(_converted, build, tmp_path):
     with Model(build, _converted / BASE, vocab_only=True) as model:
         (tmp_path / "text.txt").write_text(TEXT[:400])
-        (only,) = passages.chunks(model, str(tmp_path / "text.txt"), 2048)
+        (only,) = passages.chunks(build, model, str(tmp_path / "text.txt"), 2048)
         assert only.tokens == model.tokenize(TEXT[:400], parse_special=False)
         (tmp_path / "text.txt").write_text("Too short.")
         with pytest.raises(UserError, match="has only"):
-            passages.chunks(model, str(tmp_path / "text.txt"), 2048)
+            passages.chunks(build, model, str(tmp_path / "text.txt"), 2048)
 
 
 class Datasets(Handler):

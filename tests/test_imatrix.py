@@ -1,14 +1,19 @@
+import json
 import shutil
 import subprocess
+import tracemalloc
 
 import pytest
 
 import gguf_variants
 import tiny_models
-from ggufmake import corpus, coverage, files, imatrix, openings, self_sample
+from ggufmake import files
 from ggufmake.errors import UserError
 from ggufmake.llama.batches import BatchedModel
 from ggufmake.llama.runtime import Model
+from ggufmake.stages.evaluate import passages
+from ggufmake.stages.imatrix import corpus, coverage, imatrix
+from ggufmake.text import openings, self_sample
 from workfolder import rules_in
 
 BASE, CORPUS = "models/gguf/tiny.gguf", "models/imatrix/tiny.corpus.txt"
@@ -95,19 +100,43 @@ def test_a_model_that_stops_early_or_has_a_short_context_still_writes_enough(cal
 
     path = gguf_variants.rewrite(calibrated / BASE, tmp_path / "m.gguf", {"llama.context_length": 32}, eager_to_stop)
     with BatchedModel(build, path) as model:
-        passages = self_sample.write(build, path, model, openings.CALIBRATION, 512, "")
-    assert 512 <= sum(len(passage.targets) for passage in passages) < 512 + self_sample.MOST_AT_ONCE
-    assert max(len(passage.tokens) for passage in passages) <= 32
-    assert any(passage.targets[-1] == 2 for passage in passages)
-    assert not any(2 in passage.targets[:-1] for passage in passages)
+        written = self_sample.write(build, path, model, openings.CALIBRATION, 512, "")
+    assert 512 <= sum(len(passage.targets) for passage in written) < 512 + self_sample.MOST_AT_ONCE
+    assert max(len(passage.tokens) for passage in written) <= 32
+    assert any(passage.targets[-1] == 2 for passage in written)
+    assert not any(2 in passage.targets[:-1] for passage in written)
 
 
-def test_a_long_text_is_sampled_throughout_and_a_short_one_stays_whole(calibrated, build):
+def test_a_long_text_is_sampled_throughout_and_a_short_one_stays_whole(calibrated, build, tmp_path):
     parts = [f"part {name}, " * 2000 for name in ("one", "two", "three", "four")]
     with Model(build, calibrated / BASE, vocab_only=True) as model:
-        kept = corpus.excerpts(model, "".join(parts), 4096)
+        (text := tmp_path / "text.txt").write_text("".join(parts))
+        kept = corpus.excerpts(model, str(text), 4096, None)
         assert 3900 < len(model.tokenize(kept)) < 4300 and all(part[:12] in kept for part in parts)
-        assert corpus.excerpts(model, parts[0][:900], 4096) == parts[0][:900]
+        text.write_text(parts[0][:900])
+        assert corpus.excerpts(model, str(text), 4096, None) == parts[0][:900]
+
+
+def test_a_huge_text_is_sampled_to_its_end_without_being_held_in_memory(calibrated, build, tmp_path):
+    with (text := tmp_path / "text.txt").open("w") as file:
+        file.writelines(f"part {name}, " * 10**6 for name in ["other"] * 7 + ["last"])
+    with Model(build, calibrated / BASE, vocab_only=True) as model:
+        tracemalloc.start()
+        kept = corpus.excerpts(model, str(text), 8192, None)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert "part last" in kept and peak < text.stat().st_size / 20
+
+
+def test_chats_are_calibrated_and_judged_through_the_template(calibrated, build, tmp_path):
+    turns = [{"role": "user", "content": "What is 1 + 1?"}, {"role": "assistant", "content": "It is 2."}]
+    rows = (json.dumps({"id": f"row-{number:032}", "messages": turns}) for number in range(200))
+    (chats := tmp_path / "chats.jsonl").write_text("\n".join(rows))
+    chat = "<|im_start|>user\nWhat is 1 + 1?<|im_end|>\n<|im_start|>assistant\nIt is 2.<|im_end|>\n"
+    text = corpus.compose(build, calibrated / BASE, str(chats), 1024)
+    assert text.count(chat) > 10 and "row-" not in text
+    first = passages.compose(build, calibrated / BASE, str(chats), 0.1)["passages"][0]
+    assert first["text"].startswith(chat * 2) and first["tokens"].count(2) > 10
 
 
 def test_experts_that_the_text_never_reached_are_reported(calibrated, own_text, tmp_path, capfd):

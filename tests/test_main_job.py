@@ -35,8 +35,3 @@ def test_the_calm2_command_works_verbatim_with_the_shipped_config(work, hub, tmp
 def test_a_bare_run_leaves_calm2_alone(work):
     output = work.make("--dry-run")
     assert "SmolLM2-135M-Instruct-q5_k_m.gguf" in output and "calm2-7b" not in output
-
-
-def test_a_missing_phrase_fails_the_smoke_test(built):
-    built.configure_model(prompts=[{"chat": "Hello", "expect": "a phrase that noise never says"}])
-    assert "lacks 'a phrase that noise never says'" in built.refuse()

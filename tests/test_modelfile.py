@@ -14,7 +14,7 @@ import tiny_models
 from ggufmake import config
 from ggufmake.llama import fetch, server, template
 from ggufmake.llama.runtime import Model
-from ggufmake.publish import go_template, modelfile
+from ggufmake.stages.publish import go_template, modelfile
 
 AWKWARD = (
     "{% for m in messages %}{{ '\"\"\"\\nSYSTEM x\\t{{ .Content }}\\\\ \u3000' + m['role'] + ':' + m['content'] }}"

@@ -3,12 +3,12 @@ import subprocess
 import pytest
 
 import gguf_variants
-from ggufmake import forecast, search
 from ggufmake.commands import pick
+from ggufmake.commands import type_search as search
 from ggufmake.errors import UserError
-from ggufmake.llama import memory, pin
-from test_quantize import write_imatrix
-from test_recommendation import entry
+from ggufmake.llama import forecast, memory, pin
+from imatrices import write_imatrix
+from measurements import entry
 
 BASE = "models/gguf/tiny.gguf"
 SIZES = {quant: pin.TYPES[quant] for quant in search.TYPES}
@@ -110,4 +110,4 @@ def test_a_mistaken_command_is_explained(work, monkeypatch, arguments, complaint
     work.configure(models={"tiny": "someone/tiny"})
     monkeypatch.chdir(work.path)
     with pytest.raises(UserError, match=complaint):
-        pick.main(arguments.split())
+        pick.pick(arguments.split())

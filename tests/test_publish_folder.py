@@ -10,11 +10,11 @@ import yaml
 
 from ggufmake import files
 from ggufmake.errors import UserError
-from ggufmake.gguf_file import GgufFile
 from ggufmake.llama import splitter
+from ggufmake.llama.gguf_file import GgufFile
 from ggufmake.llama.runtime import Model
-from ggufmake.publish import parts, privacy
-from ggufmake.report.tables import estimate
+from ggufmake.stages.publish import parts, privacy
+from ggufmake.stages.report.tables import estimate
 from workfolder import rules_in
 
 FOLDER = "models/publish/tiny"
@@ -83,7 +83,7 @@ def test_the_folder_follows_the_config_and_survives_a_failed_rebuild(built):
     built.configure(quants=["f32"], split_size="1MB")
     assert "Set `split_size` to at least 2MB" in built.refuse(TARGET)
     assert (built / TARGET).read_text() == listing and first.exists()
-    assert "assemble_publish_folder" in built.stale(TARGET)
+    assert "publish" in built.stale(TARGET)
 
 
 @pytest.mark.parametrize("limit", [1_000_000, 1_010_000, 2_000_000, 3_000_000])

@@ -5,9 +5,11 @@ import gguf
 import numpy as np
 import pytest
 
-from ggufmake import encoders, files, quantize
+from ggufmake import encoders, files
 from ggufmake.errors import UserError
 from ggufmake.llama import pin
+from ggufmake.stages.quantize import quantize
+from imatrices import write_imatrix
 
 BASE = "models/gguf/tiny.gguf"
 TYPES = ["q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0"]
@@ -23,7 +25,7 @@ def ours(built, monkeypatch):
 
     def make(quant, imatrix=None, fast=True):
         output = built / f"models/gguf/tiny-{quant}.gguf"
-        quantize.run(built / BASE, quant, [imatrix] if imatrix else [], fast, True, {}, 2, output)
+        quantize.run(built / BASE, quant, [], str(imatrix or ""), fast, True, {}, 2, output)
         record = files.read_json(output.with_suffix(".json"))
         assert record["sha256"] == files.sha256(output)
         return record
@@ -40,25 +42,6 @@ def stock(built, build):
         return files.sha256(built / "stock.gguf")
 
     return digest
-
-
-def write_imatrix(work, without=(), stretched=()):
-    path, random = work / "an {imatrix}.gguf", np.random.default_rng(0)
-    writer = gguf.GGUFWriter(path, "imatrix")
-    writer.add_array("imatrix.datasets", ["corpus.txt"])
-    writer.add_uint32("imatrix.chunk_count", 3)
-    writer.add_uint32("imatrix.chunk_size", 512)
-    for tensor in gguf.GGUFReader(work / BASE).tensors:
-        if len(tensor.shape) == 2 and tensor.name.startswith("blk") and tensor.name not in without:
-            width = int(tensor.shape[0]) * (2 if tensor.name in stretched else 1)
-            sums = random.lognormal(size=(1, width)) * (random.random(width) > 0.05)
-            writer.add_tensor(f"{tensor.name}.in_sum2", sums.astype(np.float32))
-            writer.add_tensor(f"{tensor.name}.counts", np.full((1, 1), 1536, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 @pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
@@ -114,7 +97,7 @@ def test_where_an_encoder_differs_ggml_does_the_work(built, ours, stock, monkeyp
 
         monkeypatch.setattr(encoders, "encode", wrong)
     else:
-        monkeypatch.setattr("ggufmake.quantize.staging._verdicts", lambda: built / "verdicts")
+        monkeypatch.setattr("ggufmake.stages.quantize.staging._verdicts", lambda: built / "verdicts")
         monkeypatch.setattr(encoders, "agrees_with", lambda _, kind: kind != "q4_0")
     record = ours("q4_0")
     assert record["sha256"] == stock("q4_0")

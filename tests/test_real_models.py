@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 
 import families
 import stages
-from ggufmake.checks import logits
 from ggufmake.llama import converter
+from ggufmake.stages.convert.checks import logits
 
 
 def fetched(name, folder):

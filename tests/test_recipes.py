@@ -13,12 +13,12 @@ import families
 import stages
 from ggufmake import config, encoders, files
 from ggufmake.errors import UserError
-from ggufmake.ggml import Ggml
-from ggufmake.gguf_file import GgufFile
-from ggufmake.recipe import allocation, appraisal, grid, options, rounding, rows, sensitivity, speed, tune
-from ggufmake.recipe.draft import Desk, Draft
-from ggufmake.recipe.findings import Findings
-from test_families import saved
+from ggufmake.llama.ggml import Ggml
+from ggufmake.llama.gguf_file import GgufFile
+from ggufmake.stages.recipe import allocation, appraisal, grid, options, rounding, rows, sensitivity, speed, tune
+from ggufmake.stages.recipe.draft import Desk, Draft
+from ggufmake.stages.recipe.findings import Findings
+from known_families import saved
 from tiny_models import corpus
 from workfolder import WorkFolder, rules_in
 
@@ -136,8 +136,8 @@ def tuned_without_snakemake(built, **recipe):
     def run():
         os.chdir(built.folder)
         options.run(built.gguf, "best", recipe, {}, allowed)
-        sensitivity.run(built.snapshot, [], built.gguf, text, "", {}, 1, costs)
-        tune.run(built.snapshot, [], built.gguf, text, costs, allowed, "best", recipe, "", {}, 1, file)
+        sensitivity.run(built.snapshot, [], built.gguf, text, {}, 1, costs)
+        tune.run(built.snapshot, [], built.gguf, text, costs, allowed, "best", recipe, {}, 1, file)
 
     stages.forked(run)
     return file

@@ -1,19 +1,6 @@
-import numpy as np
-
-from ggufmake.report import findings, tables
-from ggufmake.report.recommendation import recommend
-
-DIFFICULTY = np.random.default_rng(0).lognormal(sigma=0.3, size=32)
-
-
-def entry(quant, gigabytes, *kls, speed=10.0):
-    """A file with this mean KL divergence on each text, give or take a tenth on each run."""
-    random, quality = np.random.default_rng(list(quant.encode())), {}
-    for number, kl in enumerate(kls):
-        runs = DIFFICULTY * random.lognormal(sigma=0.1, size=32)
-        quality[f"text {number}"] = {"kl": {"value": kl}, "kl_by_run": list(kl * runs / runs.mean())}
-    rates = {kind: {"value": speed, "error": 0.01} for kind in findings.SPEEDS}
-    return {"type": quant, "size": gigabytes * 1e9, "quality": quality, "speed": rates}
+from ggufmake.stages.report import findings, tables
+from ggufmake.stages.report.recommendation import recommend
+from measurements import entry
 
 
 def test_the_smallest_close_file_is_recommended_with_a_step_each_way():

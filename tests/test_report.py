@@ -7,7 +7,7 @@ from playwright.sync_api import sync_playwright
 
 import tiny_models
 from ggufmake import console
-from ggufmake.report import page as report_page
+from ggufmake.stages.report import page as report_page
 from workfolder import rules_in
 
 PAGE, DATA = "models/reports/tiny/index.html", "models/reports/tiny/index.json"
@@ -81,11 +81,9 @@ def test_no_job_runs_beside_a_timing(reported):
     for rule, started, finished in re.findall(events, reported.printed, re.MULTILINE | re.DOTALL):
         if finished:
             running.pop(finished)
-        elif rule.startswith("name_"):  # a rename takes no core
-            running[started] = None
         else:
             running[started], timings = rule, timings + (rule == "speed")
-            working = list(filter(None, running.values()))
+            working = list(running.values())
             assert "speed" not in working or working == ["speed"]
     assert timings == len(TYPES)
 

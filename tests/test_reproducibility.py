@@ -2,7 +2,7 @@ import shutil
 
 import tiny_models
 from ggufmake import files
-from test_quantize import write_imatrix
+from imatrices import write_imatrix
 from workfolder import WorkFolder, rules_in
 
 FILE, MANIFEST = "models/gguf/tiny-q4_k_m.gguf", "models/gguf/tiny-q4_k_m.json"
@@ -24,7 +24,7 @@ def test_a_hub_model_rebuilds_after_its_branch_has_moved_and_cleans_without_goin
     assert work.stale() == set()
     assert work.stale("models/gguf/tiny-q8_0.gguf") == {"quantize"}
     work.configure_model(stop_tokens=None)
-    assert rules_in(work.make("models/gguf/tiny.gguf")) == {"download", "pad_vocab", "convert"}
+    assert rules_in(work.make("models/gguf/tiny.gguf")) == {"download", "convert"}
 
 
 def test_a_folder_rebuilds_with_its_imatrix_or_the_input_that_differs_is_named(built, tiny, tmp_path):

@@ -16,7 +16,7 @@ import stages
 from families import editing, editing_weights
 from ggufmake import files
 from ggufmake.errors import UserError
-from ggufmake.gguf_file import GgufFile
+from ggufmake.llama.gguf_file import GgufFile
 from tiny_models import edit_json, write_json
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123456\n"
@@ -361,11 +361,10 @@ class TestSmoke:
     def test_logits_that_are_not_finite_for_a_prompt_fail(self, source, ggml_library):
         built = stages.build(source)
         assert built.smoke({"text": "Hello"})["replies"][0]["tokens"]
-        manifest, before = built.gguf.with_suffix(".json"), built.gguf.stat()
         with built.gguf.open("r+b") as file:
             file.seek(GgufFile(built.gguf, ggml_library).tensors["output.weight"].offset)
             file.write(b"\xff\xff")
-        os.utime(built.gguf, ns=(before.st_atime_ns, manifest.stat().st_mtime_ns))
+        edit_json(built.gguf.with_suffix(".json"), sha256=files.sha256(built.gguf))
         with pytest.raises(UserError, match="not finite"):
             built.smoke({"text": "Hello"})
 

@@ -118,7 +118,7 @@ def test_a_token_that_the_hub_refuses_is_not_shown(work, hub):
 def test_a_changed_file_is_not_uploaded(work, hub):
     with (work / FOLDER / "tiny-q4_k_m.gguf").open("r+b") as file:
         file.write(b"X")
-    assert "tiny-q4_k_m.gguf is missing, or has changed" in work.refuse("publish", "tiny")
+    assert "tiny-q4_k_m.gguf has changed since it was made" in work.refuse("publish", "tiny")
     assert not hub.writes()
 
 

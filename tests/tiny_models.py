@@ -8,12 +8,13 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from ggufmake.checks.probes import LOGITS_TEXT, PROBES
+from ggufmake.stages.convert.checks.probes import LOGITS_TEXT, PROBES
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\\n' + m['content'] + '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(12))
 
 
 def corpus():
@@ -131,3 +132,20 @@ def calm2_twin(folder, tokens=1000, **sizes):
         weight_map |= {name: shard for name, _ in part}
     write_json(folder / "pytorch_model.bin.index.json", {"metadata": {}, "weight_map": weight_map})
     return folder
+
+
+def lora(folder, width=256):
+    """An adapter for the first layer of `llama`."""
+    folder.mkdir(parents=True)
+    write_json(folder / "adapter_config.json", {"peft_type": "LORA", "r": 4, "lora_alpha": 8})
+    generator, module = np.random.default_rng(0), "base_model.model.model.layers.0.self_attn.q_proj"
+    shapes = {f"{module}.lora_A.weight": (4, width), f"{module}.lora_B.weight": (width, 4)}
+    tensors = {name: generator.standard_normal(shape, np.float32) / 16 for name, shape in shapes.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
+
+
+def words(seed=0):
+    """A text in many scripts, long enough to calibrate on."""
+    texts = [text.replace("\0", "") for text in corpus()]
+    return " ".join(random.Random(seed).sample(texts, len(texts)))

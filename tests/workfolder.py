@@ -10,6 +10,8 @@ from pathlib import Path
 
 import yaml
 
+from ggufmake import files
+
 
 class WorkFolder:
     COMMAND = (sys.executable, "-P", "-m", "ggufmake.cli")
@@ -31,6 +33,9 @@ class WorkFolder:
     def use(self, hub):
         self.env |= {"HF_ENDPOINT": hub.address, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
         self.env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+
+    def use_code(self, checkout):
+        self.env["PYTHONPATH"] = str(checkout / "scripts")
 
     def configure(self, **settings):
         """Sets top-level keys of config.yaml, and keeps the others."""
@@ -66,12 +71,31 @@ class WorkFolder:
     def json(self, name):
         return json.loads((self / name).read_text())
 
+    def digests(self):
+        return {path.name: files.sha256(path) for path in (self / "models/gguf").glob("*.gguf")}
+
+    def dates(self, pattern="models/gguf/*.gguf"):
+        return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in self.path.glob(pattern)}
+
+    def states(self, *arguments):
+        """What `status` says of each file."""
+        rows = re.findall(
+            r"^(models/\S+\.\w+|\S+SUMS) +(?:[\d.]+ [MG]B)? +(\S.*)",
+            self.make("status", *arguments).partition("\n\n")[0],
+            re.M,
+        )
+        return dict(rows)
+
+    def ran(self, *arguments):
+        """The rules that a run did start."""
+        return rules_in(self.make(*arguments))
+
     def stale(self, *arguments):
         """The rules that a run would start."""
         return rules_in(self.make(*arguments, "--dry-run"))
 
 
 def rules_in(output):
-    """The rules of the jobs that a run printed, without those that only rename or gather."""
+    """The rules of the jobs that a run printed, without the one that only gathers."""
     names = set(re.findall(r"^(?:local)?rule (\w+):", output, re.MULTILINE))
-    return {name for name in names if name != "all" and not name.startswith("name_")}
+    return names - {"all"}

@@ -1,53 +1,61 @@
-"""ggufmake: Snakemake with this workflow, from any folder.
-
-  ggufmake [SNAKEMAKE OPTIONS] [TARGET...]       build targets, or everything in the config
-  ggufmake quantize SOURCE [TYPE...] [OPTIONS]   build and try a Hub model or a folder, with no config
-  ggufmake init [FILE]                           write a commented config to start from
-  ggufmake refresh [MODEL...]                    move models that follow a branch to its newest commit
-  ggufmake pick MODEL --memory 6GB               find and build the best type within a limit
-  ggufmake status                                show what exists, what is stale and why, and the disk used
-  ggufmake clean                                 free intermediates, leaving finished files fresh
-  ggufmake verify FILE...                        check files against their manifests
-  ggufmake rebuild MANIFEST                      make the same bytes again, in an empty folder
-  ggufmake serve FILE                            start an OpenAI-compatible server on loopback
-  ggufmake chat FILE                             talk to a file in the terminal
-  ggufmake publish MODEL                         upload a model's publish folder to the Hub
-
-Targets:
-  models/gguf/MODEL.gguf                         the unquantized file
-  models/gguf/MODEL-TYPE.gguf                    a quantized file, such as MODEL-q4_k_m.gguf
-  models/reports/MODEL/summary.txt               every configured type of a model, inspected and tried
-  models/reports/MODEL/index.html                their size, speed and quality, on one page
-  models/publish/MODEL/SHA256SUMS                a folder of files ready to ship, with a model card
-  test_llama_cpp                                 llama.cpp's own quantization tests
-
-Common options are -n (dry run), -j CORES and --configfile FILE. `snakemake --help` lists them all.
-"""
+"""The `ggufmake` command: one of our own commands, or else Snakemake with this workflow."""
 
 import importlib
 import sys
 
-from ggufmake import __version__, paths
-from ggufmake.errors import UserError
+import click
+
+from ggufmake import __version__, console
+from ggufmake.errors import ending_the_run
+
+COMMANDS = ("quantize", "init", "refresh", "pick", "status", "clean", "verify", "rebuild", "serve", "chat", "publish")
 
 
+class _Commands(click.Group):
+    """Imports only the command that runs."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            raise click.NoSuchCommand(cmd_name, possibilities=COMMANDS, ctx=ctx)
+        return getattr(importlib.import_module(f"ggufmake.commands.{cmd_name}"), cmd_name)
+
+
+@click.group("ggufmake", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="%(version)s")
+def commands() -> None:
+    """With no command, `ggufmake [SNAKEMAKE OPTIONS] [TARGET...]` builds the targets, or everything in the config.
+
+    \b
+    models/gguf/MODEL.gguf            the unquantized file
+    models/gguf/MODEL-TYPE.gguf       a quantized file, as MODEL-q4_k_m.gguf
+    models/reports/MODEL/summary.txt  every configured type, built and tried
+    models/reports/MODEL/index.html   their size, speed and quality
+    models/publish/MODEL/SHA256SUMS   a folder that is ready to ship
+    test_llama_cpp                    llama.cpp's own quantization tests
+
+    Common options are -n (dry run), -j CORES and --configfile FILE. `snakemake --help` lists them all.
+    """
+
+
+@ending_the_run()
 def main() -> None:
-    first, *rest = sys.argv[1:] or [""]
+    first = next(iter(sys.argv[1:]), "")
     try:
-        if first in ("-h", "--help"):
-            print(__doc__)
-        elif first == "--version":
-            print(__version__)
-        elif first.isalpha() and f"{first}.py" in [path.name for path in (paths.PACKAGE / "commands").iterdir()]:
-            importlib.import_module(f"ggufmake.commands.{first}").main(rest)
+        # `all` is the only target that is a plain word.
+        if first in ("-h", "--help", "--version") or (first.isalpha() and first != "all"):
+            commands(prog_name="ggufmake")
         else:
-            from ggufmake.run import launch
+            from ggufmake.driver import launch
 
             launch.become_snakemake(sys.argv[1:])
-    except UserError as error:
-        sys.exit(f"ggufmake error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:
+        console.silence(sys.stdout)
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """The config's schema, and the one place that reads it."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import unquote
 
 import yaml
 from pydantic import (
@@ -19,15 +22,23 @@ from pydantic import (
     model_validator,
 )
 
-from ggufmake import files, paths
+from ggufmake import bounded_yaml, files, paths
 from ggufmake.errors import UserError, nearest
 from ggufmake.llama import pin
 
 SHIPPED = paths.WORKFLOW / "config.yaml"
+OF_FOLDER = Path("config.yaml")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-HUB_ADDRESS = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/([\w.-]+/[\w.-]+)/?")
+HUB_ADDRESS = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/(?P<id>[\w.-]+(?:/[\w.-]+)?)"
+    r"(?:/(?P<page>tree|commit|blob|resolve)/(?P<revision>refs/\w+/\w+|[^/?#]+)(?:/(?P<inner>[^?#]+?))?)?/?(?:[?#].*)?",
+    re.IGNORECASE,
+)
 SWITCH = re.compile(r"-DGGML_\w+=\w+")
-MODEL_NAME = re.compile(r"(?![-. ])[^/\\{}\x00-\x1f]{1,100}(?<! )")
+# Snakemake reads {word} and <word> in a path as placeholders.
+MODEL_NAME = re.compile(r"(?![-. ]|.*<[a-z][a-z0-9_]*>)[^/\\{}\x00-\x1f]{1,100}(?<! )")
+NAME_RULE = "a name has at most 100 characters, none of / \\ { }, no <word>, and no -, . or space at its start"
+MOST_CALIBRATION_TOKENS = 10**7
 
 OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Words = Annotated[list[str], OneOrMany]
@@ -37,6 +48,13 @@ def known_type(name: str, recipes: Iterable[str] = ()) -> str:
     if name.lower() not in (known := [*pin.TYPES, *recipes]):
         raise UserError(f"There is no type {name}.", nearest(name.replace("-", "_"), known))
     return name.lower()
+
+
+def collide(one: str, other: str, recipes: Iterable[str]) -> bool:
+    """Whether two models could have a file of one name, on a disk that ignores letter case too."""
+    short, long = sorted((one.lower(), other.lower()), key=len)
+    stem, _, suffix = long.rpartition("-")
+    return short == long or (stem == short and suffix in (*pin.TYPES, "lora", *recipes))
 
 
 class Section(BaseModel, coerce_numbers_to_str=True):
@@ -69,21 +87,54 @@ def _shorthand(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value or {})
 
 
-def _plain_location(value: str) -> str:
-    address = HUB_ADDRESS.fullmatch(value.strip())
-    return address[1] if address else expanduser(value.strip())
+def _repository(value: str) -> str:
+    return address["id"] if (address := HUB_ADDRESS.fullmatch(value)) else value
 
 
-Location = Annotated[str, AfterValidator(_plain_location), Field(min_length=1)]
+Location = Annotated[str, AfterValidator(lambda value: expanduser(value.strip())), Field(min_length=1)]
+
+
+def built_from(model: str, role: Literal["source", "adapter"]) -> dict[str, Any]:
+    """The `source` and `commit` from which this folder's files of a model came, if it has any."""
+    snapshot = paths.SNAPSHOT if role == "source" else paths.ADAPTER_SNAPSHOT
+    for pattern in (snapshot, paths.BASE_MANIFEST, paths.LORA_MANIFEST):
+        with suppress(OSError, UserError, KeyError, TypeError):
+            content = files.read_json(Path(pattern.format(model=model)))
+            found = content if pattern == snapshot else content[role]
+            return {"source": str(Path(found["source"])), "commit": found["commit"]}
+    return {}
 
 
 class Source(Section):
     source: Location
     revision: str = "main"
+    _is_folder: bool = False
+    _could_be_either: bool = False
 
     @property
     def is_folder(self) -> bool:
-        return Path(self.source).exists() or not HUB_ID.fullmatch(self.source)
+        return self._is_folder
+
+    def model_post_init(self, _: Any) -> None:
+        if address := HUB_ADDRESS.fullmatch(self.source):
+            if address["page"] == "tree" and address["inner"]:
+                raise ValueError(f"{self.source} is a folder inside a repository. Download it, and name the copy.")
+            revision = unquote(address["revision"] or self.revision)
+            if self.revision not in ("main", revision) and revision != "main":
+                raise ValueError(f"The address names the revision {revision}, and `revision` {self.revision}.")
+            self.source, self.revision = address["id"], self.revision if revision == "main" else revision
+        elif re.match("https?://", self.source):
+            raise ValueError(f"{self.source} is not the address of a model on the Hub. Give its id, as OWNER/NAME.")
+        else:
+            self._could_be_either = bool(HUB_ID.fullmatch(self.source.rstrip("/")))
+            # To resolve `..` by its spelling would lead elsewhere behind a symbolic link.
+            self.source = str(Path(self.source))
+            self._is_folder = not self._could_be_either or Path(self.source).exists()
+
+    def keep_kind(self, earlier: dict[str, Any]) -> None:
+        """A folder such as Qwen/x that has gone is not the Hub's model of that name, nor the other way round."""
+        if self._could_be_either and earlier.get("source") == self.source:
+            self._is_folder = not earlier["commit"]
 
 
 class Adapter(Source):
@@ -143,8 +194,8 @@ class ModelEntry(Source):
     adapter: Annotated[Adapter, _shorthand("source")] | None = None
     imatrix: bool | Location = Field(False, union_mode="left_to_right")
     calibration_text: Location | None = None
-    calibration_tokens: int = Field(16384, ge=512)
-    publish_to: Location | None = None
+    calibration_tokens: int = Field(16384, ge=512, le=MOST_CALIBRATION_TOKENS)
+    publish_to: Annotated[Location, AfterValidator(_repository)] | None = None
     accept: Annotated[list[Literal["token_ids", "chat_template", "logits"]], OneOrMany] = []
     prompts: list[Annotated[Prompt, _shorthand("text")]] = []
 
@@ -182,9 +233,28 @@ class Config(Section):
             raise UserError(f"The config has no model {model}.", nearest(model, self.models))
         return self.models[model]
 
+    @property
+    def recipe_names(self) -> set[str]:
+        return {name for entry in self.models.values() for name in entry.recipes}
+
     def quants_of(self, model: str) -> list[str]:
         """Without the recipes that only other models have."""
         return [quant for quant in self.quants if quant in pin.TYPES or quant in self.models[model].recipes]
+
+    def makes_imatrix(self, model: str, quant: str) -> bool:
+        """Whether this file is made with an importance matrix of ours."""
+        entry = self.models[model]
+        if isinstance(entry.imatrix, str) or quant.lower() in entry.recipes:
+            return False
+        return entry.imatrix or quant.lower() in pin.NEED_IMATRIX
+
+    @model_validator(mode="after")
+    def _sources_keep_their_kinds(self) -> Self:
+        for name, entry in self.models.items():
+            entry.keep_kind(built_from(name, "source"))
+            if entry.adapter:
+                entry.adapter.keep_kind(built_from(name, "adapter"))
+        return self
 
     @field_validator("quants")
     @classmethod
@@ -201,18 +271,17 @@ class Config(Section):
     @field_validator("models")
     @classmethod
     def _usable_names(cls, models: dict[str, ModelEntry]) -> dict[str, ModelEntry]:
-        lower_case = [name.lower() for name in models]
-        suffixes = [*pin.TYPES, "lora", *(recipe for entry in models.values() for recipe in entry.recipes)]
+        recipes = [recipe for entry in models.values() for recipe in entry.recipes]
         for name in models:
-            stem, _, suffix = name.lower().rpartition("-")
             if not MODEL_NAME.fullmatch(name):
-                raise ValueError(f"{name!r} cannot name a file. Use a short name, and put the Hub id in `source`.")
-            if lower_case.count(name.lower()) > 1 or (stem in lower_case and suffix in suffixes):
-                raise ValueError(f"The files of {name} would collide with another model's. Rename it.")
+                raise ValueError(f"{name!r} cannot name a file: {NAME_RULE}. The Hub id goes in `source`.")
+        for one, other in itertools.combinations(models, 2):
+            if collide(one, other, recipes):
+                raise ValueError(f"The files of {other} would collide with those of {one}. Rename it.")
         return models
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(bounded_yaml.Loader):
     """Leaves scalars as typed, for the schema to read: a commit such as 1e50123 is no number, and `no` is a word."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
@@ -245,17 +314,36 @@ def read(path: Path) -> dict[str, Any]:
     return {str(key).lower(): value for key, value in content.items()}
 
 
-def load(config_files: Iterable[Path] = (), overrides: Mapping[str, Any] | None = None) -> Config:
-    """Each top-level key replaces that of the file before, so a user's models replace the shipped ones."""
-    given = list(config_files) or [path for path in [Path("config.yaml")] if path.exists()]
-    settings: dict[str, Any] = {}
-    for path in [SHIPPED, *given]:
-        settings |= read(path)
+def is_ours(path: Path) -> bool:
+    """Many programs have a config.yaml."""
+    with suppress(UserError):
+        content = read(path)
+        entries = content["models"].values() if isinstance(content.get("models"), dict) else ()
+        has_source = any(isinstance(entry, dict) and "source" in entry for entry in entries)
+        return has_source or content.keys() <= Config.model_fields.keys() or bool({"quants", "llama_cpp"} & {*content})
+    return bool(re.search(rb"(?im)^(quants|llama_cpp):|^ +source:", path.read_bytes()))
+
+
+def validated(settings: Mapping[str, Any], where: str) -> Config:
+    """Each top-level key replaces the shipped one, so a user's models replace the shipped ones."""
     try:
-        return Config.model_validate(settings | dict(overrides or {}))
+        return Config.model_validate(read(SHIPPED) | dict(settings))
     except ValidationError as error:
         problems = [f"{'.'.join(map(str, item['loc'])) or 'top level'}: {item['msg']}" for item in error.errors()]
-        where = ", ".join(map(str, given)) or "the command line"
         raise UserError(
             f"The config ({where}) has a mistake.", "\n".join(problems).replace("Value error, ", "")
         ) from None
+
+
+def in_force(config_files: Iterable[Path]) -> list[Path]:
+    return list(config_files) or [path for path in [OF_FOLDER] if path.exists()]
+
+
+def merged(config_files: Iterable[Path]) -> dict[str, Any]:
+    """Each top-level key replaces that of the file before."""
+    return {key: value for path in config_files for key, value in read(path).items()}
+
+
+def load(config_files: Iterable[Path] = (), overrides: Mapping[str, Any] | None = None) -> Config:
+    given = in_force(config_files)
+    return validated(merged(given) | dict(overrides or {}), ", ".join(map(str, given)) or "the command line")

@@ -25,8 +25,17 @@ def inert(text: str) -> str:
     return "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text)
 
 
+def silence(stream: TextIO) -> None:
+    """Its reader has gone, as `head` does. That is no reason to stop the work."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def say(text: str) -> None:
-    print(inert(text), file=terminal(), flush=True)
+    try:
+        print(inert(text), file=terminal(), flush=True)
+    except BrokenPipeError:
+        silence(terminal())
     if _terminal:
         print(text, file=sys.stderr, flush=True)
 

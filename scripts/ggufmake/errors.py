@@ -1,7 +1,9 @@
 """The one exception for problems that a user can fix."""
 
 import difflib
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -9,6 +11,15 @@ class UserError(Exception):
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(f"{cause}\n{remedy}")
+
+
+@contextmanager
+def ending_the_run() -> Iterator[None]:
+    """Exits with just the message of a UserError, which Python or Snakemake would wrap in a traceback."""
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"ggufmake error: {error}")
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

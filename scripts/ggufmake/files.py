@@ -14,6 +14,9 @@ from typing import Any
 from ggufmake import console
 from ggufmake.errors import UserError
 
+# What a kill can leave of a file that was being written.
+PARTIAL = f".{'[0-9a-f]' * 32}.partial"
+
 
 def read_text(path: Path) -> str:
     try:
@@ -38,28 +41,43 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    """The file appears whole or not at all."""
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(content)
+        yield partial
         flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
+def write_bytes(path: Path, content: bytes) -> None:
+    """The file appears whole or not at all."""
+    with _replacing(path) as partial:
+        partial.write_bytes(content)
+
+
 def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
 
 
-def link(original: Path, target: Path) -> None:
-    """A second name for a file or, where the disk has no hard links, a copy."""
-    try:
-        os.link(original.resolve(), target)
-    except OSError:
-        shutil.copyfile(original, target)
+def move(origin: Path, target: Path) -> None:
+    """The target appears whole or not at all, even where its folder is a link to another disk."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if origin.stat().st_dev == target.parent.stat().st_dev:
+        origin.replace(target)
+    else:
+        with _replacing(target) as partial:
+            shutil.copyfile(origin, partial)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def sha256(path: Path) -> str:

@@ -7,16 +7,30 @@ from pathlib import Path
 from typing import Any
 
 import ggufmake
-from ggufmake import files, paths
+from ggufmake import digests, files, paths
 from ggufmake.errors import UserError
+from ggufmake.revisions import EDITIONS, REVISIONS
 
 FORMAT = 1
+PACKAGES = ("transformers", "tokenizers", "torch", "numpy")
+INHERITED = ("model", "source", "adapter", "llama_cpp", "packages", "settings")
 
 
-def versions(*packages: str) -> dict[str, str]:
+def versions() -> dict[str, str]:
     from importlib.metadata import version
 
-    return {"ggufmake": ggufmake.__version__} | {package: version(package) for package in packages}
+    return {"ggufmake": ggufmake.__version__} | {package: version(package) for package in PACKAGES}
+
+
+def made_by(rule: str, origin: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The revision and edition of this rule, after those in the manifest of the file that it read."""
+    tables = {"revisions": REVISIONS, "editions": EDITIONS}
+    return {key: (origin or {}).get(key, {}) | {rule: table[rule]} for key, table in tables.items()}
+
+
+def inherited(origin: dict[str, Any]) -> dict[str, Any]:
+    """What a file's manifest repeats from that of the unquantized file."""
+    return {key: origin[key] for key in INHERITED if key in origin}
 
 
 @contextmanager
@@ -32,6 +46,7 @@ def hand_over(file: Path, sha256: str, target: Path, content: dict[str, Any]) ->
     """Moves a checked file out of scratch space, and writes its manifest."""
     head = {"format": FORMAT, "file": target.name, "size": file.stat().st_size, "sha256": sha256}
     file.replace(target)
+    digests.remember(target, sha256)
     files.write_json(paths.manifest_of(target), head | content)
 
 
@@ -52,9 +67,7 @@ def load(path: Path) -> dict[str, Any]:
 
 def read(gguf: Path) -> dict[str, Any]:
     """The manifest of a file that must still be the one that it describes."""
-    path = paths.manifest_of(gguf)
-    content, stat = load(path), gguf.stat()
-    touched = stat.st_mtime > path.stat().st_mtime + 1
-    if stat.st_size != content["size"] or (touched and files.sha256(gguf) != content["sha256"]):
-        raise UserError(f"{gguf} has changed since it was checked.", "Delete it and run the command again.")
+    content = load(paths.manifest_of(gguf))
+    if digests.of(gguf) != content["sha256"]:
+        raise UserError(f"{gguf} has changed since it was checked.", "Move it away, and run the command again.")
     return content

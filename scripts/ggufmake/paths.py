@@ -9,9 +9,19 @@ WORKFLOW = PACKAGE / "workflow" if (PACKAGE / "workflow").is_dir() else PACKAGE.
 
 ROOT = Path("models")
 HUB = ROOT / "hf"
+GGUF = ROOT / "gguf"
+RECORDS = ROOT / "records"
 WORK = ROOT / ".work"
 SCRATCH = WORK / "scratch"
+STAGED = "outputs"  # in a job's own scratch folder
+# Where a job's outputs wait between passing their checks and taking their final names.
+CHECKED = WORK / "checked"
 DRAFTS = WORK / "drafts"
+DIGESTS = WORK / "digests"
+TICKETS = WORK / "tickets"
+CONFIGS = WORK / "configs"
+# Each source's README and licence files by their digests, which a publish folder needs even once the source has gone.
+NOTICES = HUB / "notices"
 RUN_LOCK = WORK / "run.lock"
 JOBS_LOCK = WORK / "jobs.lock"
 
@@ -21,8 +31,6 @@ REVISION = "models/hf/{model}.revision.json"
 SNAPSHOT = "models/hf/{model}.snapshot.json"
 ADAPTER_REVISION = "models/hf/{model}.adapter-revision.json"
 ADAPTER_SNAPSHOT = "models/hf/{model}.adapter-snapshot.json"
-# Stands for the downloaded weights, so that `ggufmake clean` can free them without making anything stale.
-WEIGHTS = "models/hf/{model}.weights"
 TEXT = "models/hf/texts/{digest}"
 VOCAB = "models/vocab/{model}/vocab.json"
 TOKENIZER = "models/vocab/{model}/tokenizer.json"
@@ -54,11 +62,6 @@ REPORT_DATA = "models/reports/{model}/index.json"
 REPORT_TEXT = "models/reports/{model}/index.txt"
 PUBLISH = "models/publish/{model}"
 PUBLISH_CHECKSUMS = "models/publish/{model}/SHA256SUMS"
-
-
-def checked(final: str) -> str:
-    """Where a file waits between passing its checks and taking its final name."""
-    return str(WORK / "checked" / Path(final).name)
 
 
 def manifest_of(gguf: Path) -> Path:

@@ -8,17 +8,19 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import tiny_models
-from ggufmake import files
 from workfolder import WorkFolder
 
 QUANTS = ["q4_k_m", "q5_k_m", "q8_0"]
 BROKEN_TENSOR = "model.layers.0.mlp.up_proj.weight"
-# Python runs this as it starts. It makes one job need more memory than its first attempt gets.
+# Python runs this as it starts. It makes one job need more memory than its first attempt gets. Slurm adds up the
+# memory of a job's processes, so the ballast comes only after the job has forked, or it would count twice.
 GLUTTON = """
-import sys, time
-if "quantize:run" in sys.orig_argv and sys.orig_argv[-1].endswith("first-q8_0.gguf"):
+import os, sys, time
+def gorge():
     ballast = b"x" * 1_800_000_000
     time.sleep(4)
+if "quantize.quantize:run" in sys.orig_argv and sys.orig_argv[-1].endswith("first-q8_0.gguf"):
+    os.register_at_fork(after_in_child=gorge)
 """
 
 
@@ -35,10 +37,6 @@ def cancel_once(process, comment):
                 subprocess.run(["scancel", number], check=True)
                 return
         time.sleep(0.2)
-
-
-def digests(work):
-    return {path.name: files.sha256(path) for path in (work / "models/gguf").glob("*.gguf")}
 
 
 def test_a_batch_survives_a_broken_model_a_cancelled_job_and_too_little_memory(work, hub, tiny, tmp_path):
@@ -62,7 +60,7 @@ def test_a_batch_survives_a_broken_model_a_cancelled_job_and_too_little_memory(w
         status = process.wait()
     output = (tmp_path / "console.txt").read_text()
 
-    assert len(digests(local)) == 8 and digests(work) == digests(local), output
+    assert len(local.digests()) == 8 and work.digests() == local.digests(), output
     table = output[output.rindex("\n\nbuilt ") :]
     assert status == 1 and table.count("built ") == 8
     assert re.findall("failed  (.*)", table) == ["convert broken"] and BROKEN_TENSOR in table

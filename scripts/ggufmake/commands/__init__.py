@@ -1,1 +1,1 @@
-"""One module for each command of `ggufmake`. Each has `main(arguments)`."""
+"""One module for each command of `ggufmake`, with a click command of the same name."""

@@ -1,19 +1,19 @@
-"""Talk to a file in the terminal, after building whatever is missing."""
+from typing import Any
 
-import argparse
+import click
 
 from ggufmake import console
+from ggufmake.commands import serving
 from ggufmake.errors import UserError
 from ggufmake.llama import server
-from ggufmake.run import serving
 
 
-def main(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("ggufmake chat", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--system", help="a system message")
-    options = serving.parse(parser, arguments)
-    ready = serving.prepare(options)
+@serving.command
+@click.option("--system", help="A system message.")
+def chat(system: str | None, **given: Any) -> None:
+    """Talk to a file in the terminal, after building whatever is missing."""
+    ready = serving.prepare(request := serving.Request(**given))
     if ready.embeds:
-        raise UserError(f"{options.file.name} makes embeddings, not text.", "`ggufmake serve` offers /v1/embeddings.")
-    console.say(f"Loading {options.file.name}")
-    server.become_chat(ready.programs, ready.options, options.system)
+        raise UserError(f"{request.file.name} makes embeddings, not text.", "`ggufmake serve` offers /v1/embeddings.")
+    console.say(f"Loading {request.file.name}")
+    server.become_chat(ready.programs, ready.options, system)

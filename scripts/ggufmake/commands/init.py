@@ -1,17 +1,17 @@
-"""Write a commented config to start from."""
-
-import argparse
 from pathlib import Path
 
+import click
+
 from ggufmake import config, console, files
+from ggufmake.commands import options
 from ggufmake.errors import UserError
 
 
-def main(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("ggufmake init", description=__doc__)
-    parser.add_argument("file", type=Path, nargs="?", default=Path("config.yaml"))
-    path = parser.parse_args(arguments).file
-    if path.exists():
-        raise UserError(f"{path} already exists.", "Edit it, or name another file: ggufmake init other.yaml")
-    files.write_text(path, files.read_text(config.SHIPPED))
-    console.say(f"Wrote {path}. Put your models in it, then run: ggufmake --configfile {path}")
+@click.command()
+@click.argument("file", type=options.PATH, default=config.OF_FOLDER)
+def init(file: Path) -> None:
+    """Write a commented config to start from."""
+    if file.exists():
+        raise UserError(f"{file} already exists.", "Edit it, or name another file: ggufmake init other.yaml")
+    files.write_text(file, files.read_text(config.SHIPPED))
+    console.say(f"Wrote {file}. Put your models in it, then run: ggufmake --configfile {file}")

@@ -1,20 +1,21 @@
-"""Find and build the best stock type within a limit. With --kl, that is the smallest file which meets every limit."""
-
-import argparse
 import math
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import click
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from tabulate import tabulate
 
-from ggufmake import config, console, files, forecast, paths, search
+from ggufmake import config, console, files, paths
+from ggufmake.commands import options, type_search
+from ggufmake.driver import launch
+from ggufmake.driver.plan import Plan
 from ggufmake.errors import UserError
-from ggufmake.evaluate.comparison import Scores, worst_kl
-from ggufmake.llama import memory, pin
+from ggufmake.llama import forecast, memory, pin
 from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model
-from ggufmake.run import launch
-from ggufmake.run.plan import Plan
+from ggufmake.stages.evaluate.comparison import Scores, worst_kl
 
 
 def _bytes(text: str) -> int:
@@ -24,48 +25,50 @@ def _bytes(text: str) -> int:
         raise UserError(f"{text} is not a size.", "Write one such as 6GB, 4.5GiB or 800MB.") from None
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("ggufmake pick", description=__doc__)
-    parser.add_argument("model", help="a model of the config")
-    parser.add_argument("--memory", type=_bytes, help="the most that the file and its context may need, such as 6GB")
-    parser.add_argument("--size", type=_bytes, help="the largest file, such as 4GB")
-    parser.add_argument("--kl", type=float, help="the highest mean KL divergence on any evaluation text, such as 0.05")
-    parser.add_argument("--context", type=int, help="in tokens; by default evaluation.context of the config")
-    parser.add_argument("--configfile", type=Path, action="append", default=[])
-    parser.add_argument("-j", "--cores", type=int)
-    options = parser.parse_args(arguments)
-    if options.memory is None and options.size is None and options.kl is None:
-        raise UserError("Give a limit.", f"For example: ggufmake pick {options.model} --memory 6GB, or --size, or --kl")
-    for name in ("memory", "size", "kl", "context"):
-        if (value := getattr(options, name)) is not None and not value > 0:
-            raise UserError(f"--{name} is {value}.", "Give a number above zero.")
-    return options
+@dataclass(frozen=True)
+class Request:
+    model: str
+    memory: int | None
+    size: int | None
+    kl: float | None
+    context: int | None
+    config_files: tuple[Path, ...]
+    cores: int | None
+
+    def __post_init__(self) -> None:
+        if self.memory is None and self.size is None and self.kl is None:
+            raise UserError(
+                "Give a limit.", f"For example: ggufmake pick {self.model} --memory 6GB, or --size, or --kl"
+            )
+        for name in ("memory", "size", "kl", "context"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise UserError(f"--{name} is {value}.", "Give a number above zero.")
 
 
 class Picker:
     """One model's candidates. Files are built and evaluated by the workflow, which keeps them for a report."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
-        settings = config.load(options.configfile)
-        self._options, entry = options, settings.entry(options.model)
+    def __init__(self, request: Request) -> None:
+        settings = config.load(request.config_files)
+        self._request, entry = request, settings.entry(request.model)
         self._scores: dict[str, Scores] = {}
         build, base = Build(**settings.llama_cpp.model_dump()), self._path(paths.BASE)
         self._make(base, *Plan(settings).quantizer_parts())
         with Model(build, base, vocab_only=True) as model:
             self._embeds = model.embeds
         can_calibrate = entry.imatrix or entry.calibration_text or not self._embeds
-        self._overhead = memory.overhead(build, base, options.context or settings.evaluation.context)
+        self._overhead = memory.overhead(build, base, request.context or settings.evaluation.context)
         self._sizes = {
             quant: forecast.size(build, base, quant, bool(entry.imatrix) or quant in pin.NEED_IMATRIX)
-            for quant in search.TYPES
+            for quant in type_search.TYPES
             if can_calibrate or quant not in pin.NEED_IMATRIX
         }
 
     def _path(self, pattern: str, quant: str = "") -> Path:
-        return Path(pattern.format(model=self._options.model, quant=quant))
+        return Path(pattern.format(model=self._request.model, quant=quant))
 
     def _make(self, *targets: str | Path) -> None:
-        launch.make(targets, [*launch.options(self._options.configfile, self._options.cores), "--quiet", "all"])
+        launch.make(targets, [*launch.options(self._request.config_files, self._request.cores), "--quiet", "all"])
 
     def _measure(self, quant: str) -> Scores:
         if quant not in self._scores:
@@ -76,7 +79,7 @@ class Picker:
         return self._scores[quant]
 
     def _fits(self, quant: str) -> bool:
-        size, limits = self._sizes[quant], self._options
+        size, limits = self._sizes[quant], self._request
         return bool(size <= (limits.size or math.inf) and self._overhead.total(size) <= (limits.memory or math.inf))
 
     def _needs(self, quant: str) -> str:
@@ -87,15 +90,15 @@ class Picker:
         fitting = {quant: size for quant, size in self._sizes.items() if self._fits(quant)}
         if not fitting:
             least = min(self._sizes, key=self._sizes.__getitem__)
-            remedy = "Raise the limit, or use a smaller model" + (" or --context." if self._options.memory else ".")
+            remedy = "Raise the limit, or use a smaller model" + (" or --context." if self._request.memory else ".")
             raise UserError(f"No type fits. The smallest, {least}, {self._needs(least)}.", remedy)
-        if self._options.kl is None:
-            return search.best(fitting, None if self._embeds else self._measure)
-        if found := search.smallest(fitting, self._measure, self._options.kl):
+        if self._request.kl is None:
+            return type_search.best(fitting, None if self._embeds else self._measure)
+        if found := type_search.smallest(fitting, self._measure, self._request.kl):
             return found
         nearest = min(self._scores, key=lambda quant: worst_kl(self._scores[quant]))
         raise UserError(
-            f"No type within the limits has a mean KL divergence of {self._options.kl:g} or less. "
+            f"No type within the limits has a mean KL divergence of {self._request.kl:g} or less. "
             f"The nearest, {nearest}, has {worst_kl(self._scores[nearest]):.3g} and {self._needs(nearest)}.",
             "Raise a limit, or set `imatrix: true` for the model, which lowers the divergence at the same size.",
         )
@@ -117,8 +120,17 @@ class Picker:
         return f"{table}\n\nPicked {choice}. It {self._needs(choice)}."
 
 
-def main(arguments: list[str]) -> None:
-    picker = Picker(_parse(arguments))
+@click.command()
+@click.argument("model")
+@click.option("--memory", type=_bytes, metavar="SIZE", help="The most that the file and its context may need, as 6GB.")
+@click.option("--size", type=_bytes, metavar="SIZE", help="The largest file, as 4GB.")
+@click.option("--kl", type=float, help="The highest mean KL divergence on any evaluation text, as 0.05.")
+@click.option("--context", type=int, help="In tokens; by default evaluation.context of the config.")
+@options.config_files
+@options.cores
+def pick(**given: Any) -> None:
+    """Find and build the best stock type within a limit. With --kl, that is the smallest that meets every limit."""
+    picker = Picker(Request(**given))
     choice = picker.choose()
     file = picker.build(choice)
     console.say(f"\n{picker.explain(choice)}")

@@ -1,44 +1,30 @@
-"""Bring a model's publish folder up to date, and upload it to the Hugging Face Hub."""
-
-import argparse
 from pathlib import Path
 
-from ggufmake import config, console, paths, upload
+import click
+
+from ggufmake import config, console, paths
+from ggufmake.commands import options
+from ggufmake.driver import launch
 from ggufmake.errors import UserError
-from ggufmake.publish import checksums
-from ggufmake.run import launch
+from ggufmake.hub import checksums, upload
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("ggufmake publish", description=__doc__, allow_abbrev=False)
-    parser.add_argument("model")
-    parser.add_argument("--to", metavar="OWNER/NAME", help="the repository; by default the model's `publish_to`")
-    parser.add_argument("--public", action="store_true", help="create it public, or write to one that is public")
-    parser.add_argument("--overwrite", action="store_true", help="replace files there that ggufmake did not publish")
-    parser.add_argument("-n", "--dry-run", action="store_true", help="build the folder, but only list the changes")
-    parser.add_argument("--configfile", type=Path, action="append", default=[])
-    parser.add_argument("-j", "--cores", type=int, help="for building")
-    return parser.parse_args(arguments)
-
-
-def _repository(options: argparse.Namespace) -> str:
-    entry = config.load(options.configfile).entry(options.model)
-    name = options.to or entry.publish_to
+def _repository(model: str, name: str | None) -> str:
     if not name or "/" not in name or not config.HUB_ID.fullmatch(name):
         raise UserError(
-            f"{name} is not the name of a repository." if name else f"{options.model} has nowhere to go.",
+            f"{name} is not the name of a repository." if name else f"{model} has nowhere to go.",
             "Set `publish_to: OWNER/NAME` in the model's entry, or pass --to OWNER/NAME.",
         )
     return str(name)
 
 
-def _inspect(repository: str, options: argparse.Namespace) -> upload.Remote | None:
+def _inspect(repository: str, dry_run: bool, public: bool) -> upload.Remote | None:
     if reason := upload.why_unreachable():
-        if options.dry_run:
+        if dry_run:
             return None
         raise UserError(f"The Hub cannot be asked, as {reason}.", "Put that right, or look first with --dry-run.")
     remote = upload.inspect(repository)
-    if remote and not remote.private and not options.public:
+    if remote and not remote.private and not public:
         raise UserError(f"{repository} exists and is public.", "Pass --public to write to it, or name another.")
     return remote
 
@@ -52,25 +38,42 @@ def _describe(folder: Path, changes: upload.Changes, destination: str) -> str:
     return "\n".join(lines)
 
 
-def main(arguments: list[str]) -> None:
-    options = _parse(arguments)
-    repository, folder = _repository(options), Path(paths.PUBLISH.format(model=options.model))
-    _inspect(repository, options)  # a refusal should not wait for the build
-    launch.make([folder / checksums.NAME], launch.options(options.configfile, options.cores))
+@click.command()
+@click.argument("model")
+@click.option("--to", metavar="OWNER/NAME", help="The repository; by default the model's `publish_to`.")
+@click.option("--public", is_flag=True, help="Create it public, or write to one that is public.")
+@click.option("--overwrite", is_flag=True, help="Replace files there that ggufmake did not publish.")
+@options.dry_run
+@options.config_files
+@options.cores
+def publish(
+    model: str,
+    to: str | None,
+    public: bool,
+    overwrite: bool,
+    dry_run: bool,
+    config_files: tuple[Path, ...],
+    cores: int | None,
+) -> None:
+    """Bring a model's publish folder up to date, and upload it to the Hugging Face Hub."""
+    entry = config.load(config_files).entry(model)
+    repository, folder = _repository(model, to or entry.publish_to), Path(paths.PUBLISH.format(model=model))
+    _inspect(repository, dry_run, public)  # a refusal should not wait for the build
+    launch.make([folder / checksums.NAME], launch.options(config_files, cores))
     digests = checksums.verified(folder)
-    remote = _inspect(repository, options)
+    remote = _inspect(repository, dry_run, public)
     changes = upload.compare(folder, digests, remote)
-    private = remote.private if remote else not options.public
+    private = remote.private if remote else not public
     state = f"{'existing' if remote else 'new'}, {'private' if private else 'public'}"
     if reason := upload.why_unreachable():
         state = f"not asked, as {reason}"
     console.say(_describe(folder, changes, f"{repository} ({state})"))
-    if changes.foreign and not options.overwrite:
+    if changes.foreign and not overwrite:
         raise UserError(
             f"{repository} has its own {', '.join(changes.foreign)}, which ggufmake did not publish.",
             "Pass --overwrite to replace that, or name another repository.",
         )
-    if options.dry_run:
+    if dry_run:
         console.say("This was a dry run: nothing was sent.")
     elif changes.send or changes.remove:
         if not remote:

@@ -1,13 +1,15 @@
-"""Make the file that a manifest describes again, here, with the same bytes. Any other option goes to Snakemake."""
-
-import argparse
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ggufmake import config, console, corpus, files, manifest, paths
+import click
+
+from ggufmake import __version__, config, console, files, manifest, paths
+from ggufmake.commands import options
+from ggufmake.driver import launch
 from ggufmake.errors import UserError
-from ggufmake.run import launch
+from ggufmake.llama.build import Build
+from ggufmake.revisions import EDITIONS
 
 Record = dict[str, Any]
 SAME_VERSIONS = "Install the versions that the manifest names, and use the same inputs."
@@ -17,7 +19,7 @@ def _source(recorded: Record, given: Path | None, origin: Path, option: str) -> 
     if given:
         return {"source": str(given.absolute())}
     if recorded["commit"]:
-        return {"source": recorded["source"], "revision": recorded["commit"]}
+        return {"source": f"https://huggingface.co/{recorded['source']}", "revision": recorded["commit"]}
     # A relative path was relative to the work folder, in whose models/gguf the manifest lay.
     for folder in (origin.absolute().parent / ".." / ".." / recorded["source"], Path(recorded["source"])):
         if folder.is_dir():
@@ -62,36 +64,65 @@ def _refuse_overwriting(record: Record, target: Path, origin: Path) -> None:
             raise UserError(f"This folder already has its own {file}.", "Run the command in an empty folder.")
 
 
-def main(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("ggufmake rebuild", description=__doc__, allow_abbrev=False)
-    parser.add_argument("manifest", type=Path)
-    parser.add_argument("--source", type=Path, help="the model's folder, if it has moved")
-    parser.add_argument("--adapter", type=Path, help="the adapter's folder, if it has moved")
-    parser.add_argument("--imatrix", type=Path, help="the imatrix, if it is not with the manifest")
-    parser.add_argument("--corpus", type=Path, help="a recipe's calibration corpus, if it is not with the manifest")
-    options, rest = parser.parse_known_args(arguments)
-    origin = paths.manifest_of(options.manifest) if options.manifest.suffix == ".gguf" else options.manifest
+def _rules_behind(record: Record) -> list[str]:
+    if record.get("type") == "lora":
+        return ["convert_adapter"]
+    return ["convert", *(["tune"] if "recipe" in record else ["quantize"] if "inputs" in record else [])]
+
+
+def _foresee_other_bytes(record: Record, origin: Path) -> None:
+    """Refuses where this ggufmake is known to write the file differently, and names what else is not as it was."""
+    version, editions = record["packages"]["ggufmake"], record.get("editions", {})
+    if changed := [rule for rule in _rules_behind(record) if editions.get(rule, 1) != EDITIONS[rule]]:
+        raise UserError(
+            f"ggufmake {__version__} would give other bytes than those in {origin}: its {changed[0]} step differs.",
+            f"ggufmake {version}, which made the file, would give the same.",
+        )
+    here = {"packages": manifest.versions() | {"ggufmake": version}}
+    here |= {"llama_cpp": Build(cmake_options=record["llama_cpp"]["cmake_options"]).identity()}
+    if doubts := [line for key, now in here.items() for line in _differences(key, record[key], now)]:
+        console.say("\n".join(["The bytes may differ, unless you install the versions in the manifest:", *doubts]))
+
+
+@click.command(context_settings=options.PASSING_ON)
+@click.argument("named", metavar="MANIFEST", type=options.PATH)
+@click.option("--source", type=options.PATH, help="The model's folder, if it has moved.")
+@click.option("--adapter", "adapter_folder", type=options.PATH, help="The adapter's folder, if it has moved.")
+@click.option("--imatrix", type=options.PATH, help="The imatrix, if it is not with the manifest.")
+@click.option("--corpus", type=options.PATH, help="A recipe's calibration corpus, if it is not with the manifest.")
+@options.passed_on
+def rebuild(
+    named: Path,
+    source: Path | None,
+    adapter_folder: Path | None,
+    imatrix: Path | None,
+    corpus: Path | None,
+    passed: tuple[str, ...],
+) -> None:
+    """Make the file that a manifest describes again, here, with the same bytes. Any other option goes to Snakemake."""
+    origin, rest = paths.manifest_of(named) if named.suffix == ".gguf" else named, list(passed)
     record = manifest.load(origin)
     model, inputs = record["model"], record.get("inputs", {})
-    entry = record["settings"] | _source(record["source"], options.source, origin, "--source")
+    entry = record["settings"] | _source(record["source"], source, origin, "--source")
     snapshots = {"source": paths.SNAPSHOT.format(model=model)}
     if adapter := record.get("adapter"):
-        entry["adapter"] = _source(adapter, options.adapter, origin, "--adapter") | {"merge": adapter["merge"]}
+        entry["adapter"] = _source(adapter, adapter_folder, origin, "--adapter") | {"merge": adapter["merge"]}
         snapshots["adapter"] = paths.ADAPTER_SNAPSHOT.format(model=model)
     if inputs.get("imatrix"):
-        entry["imatrix"] = _kept("imatrix", inputs["imatrix"], options.imatrix, origin)
+        entry["imatrix"] = _kept("imatrix", inputs["imatrix"], imatrix, origin)
     if recipe := record.get("recipe"):
         entry["recipes"] = {record["type"]: {key: recipe[key] for key in config.Recipe.model_fields}}
         # No text has more tokens than this, so the whole of it is used.
-        entry |= {"calibration_text": _kept("corpus", inputs["corpus"], options.corpus, origin)}
-        entry |= {"calibration_tokens": corpus.MOST_CHARACTERS}
+        entry |= {"calibration_text": _kept("corpus", inputs["corpus"], corpus, origin)}
+        entry |= {"calibration_tokens": config.MOST_CALIBRATION_TOKENS}
         rest = ["-j", str(int(inputs["threads"])), *rest]
     # A manifest may be anyone's, and a cmake option can name a program to run. These cannot.
     switches = [option for option in record["llama_cpp"]["cmake_options"] if config.SWITCH.fullmatch(option)]
     rest += launch.as_options({"models": {model: entry}, "llama_cpp": {"cmake_options": switches}})
     config.load(launch.config_files(rest))
-    target = Path(paths.BASE).with_name(Path(record["file"]).name)
+    target = paths.GGUF / Path(record["file"]).name
     _refuse_overwriting(record, target, origin)
+    _foresee_other_bytes(record, origin)
 
     launch.make(snapshots.values(), rest)
     for kind, snapshot in snapshots.items():

@@ -1,27 +1,24 @@
-"""Move models to the newest commits of their branches."""
-
-import argparse
 from pathlib import Path
 
-from ggufmake import config, console, download, paths
-from ggufmake.run import hooks
+import click
+
+from ggufmake import config, console, paths, records
+from ggufmake.commands import options
+from ggufmake.driver import launch
 
 
-def main(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("ggufmake refresh", description=__doc__)
-    parser.add_argument("models", nargs="*", help="by default, all that have been downloaded")
-    parser.add_argument("--configfile", type=Path, action="append", default=[])
-    options = parser.parse_args(arguments)
-    settings = config.load(options.configfile)
-    hooks.take_folder()
-    for name in options.models or settings.models:
+@click.command()
+@click.argument("models", nargs=-1)
+@options.config_files
+def refresh(models: tuple[str, ...], config_files: tuple[Path, ...]) -> None:
+    """Move models to the newest commits of their branches: by default, all that have been downloaded."""
+    settings, movable = config.load(config_files), list[str]()
+    for name in models or settings.models:
         entry = settings.entry(name)
         sources = {paths.REVISION: entry, paths.ADAPTER_REVISION: entry.adapter}
-        records = {Path(pattern.format(model=name)): source for pattern, source in sources.items()}
-        movable = {
-            path: source for path, source in records.items() if source and not source.is_folder and path.exists()
-        }
-        for record, source in movable.items():
-            download.resolve(source.source, source.revision, record)
-        if options.models and not movable:
+        on_hub = [pattern.format(model=name) for pattern, source in sources.items() if source and not source.is_folder]
+        movable += (resolved := [path for path in on_hub if Path(path).exists() or records.load(path)])
+        if models and not resolved:
             console.say(f"{name} has no recorded commit to move.")
+    if movable:
+        launch.make(movable, [*launch.options(config_files, None), "--quiet", "all", "--force"])

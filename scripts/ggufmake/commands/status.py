@@ -1,71 +1,99 @@
-"""Show what exists, what is stale and why, and the disk used."""
-
-import argparse
+import json
+import tempfile
+import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import click
 from tabulate import tabulate
 
-from ggufmake import config, console, files, paths
+from ggufmake import config, console, files, paths, records
+from ggufmake.commands import options
+from ggufmake.driver import launch
+from ggufmake.driver.freshness import Freshness
+from ggufmake.driver.step import Step
+from ggufmake.errors import UserError
 from ggufmake.llama import pin
-from ggufmake.run import launch, staleness
 
 
-def _causes(dag: Any, job: Any) -> Iterator[str]:
-    if not dag.needrun(job):
-        return
-    # The reason holds a change of params only if Snakemake found no other cause first.
-    reason, params = dag.reason(job), dag.workflow.persistence.params_changed(job)
-    if changed := staleness.changed(params.only_old, params.only_new):
-        yield f"changed: {', '.join(changed)}"
-    else:
-        inherited = [cause for before in dag.dependencies[job] for cause in _causes(dag, before)]
-        inherited += [f"{path} is newer" for path in sorted(reason.updated_input - reason.updated_input_run)]
-        if reason.params_changed or reason.code_changed or reason.input_changed:
-            inherited.append(f"changed: the settings of {job.rule.name}")
-        yield from inherited
+def _with_unconfigured_models(config_files: list[Path]) -> dict[str, Any]:
+    """The config, and the models that `ggufmake quantize` or `ggufmake rebuild` has built beside its own."""
+    settings, others = config.merged(config.in_force(config_files)), dict[str, Any]()
+    for path in sorted(paths.CONFIGS.glob("*.json"), key=lambda path: path.stat().st_mtime):
+        with suppress(UserError, KeyError):
+            for name, entry in files.read_json(path)["models"].items():
+                if any(file.name.startswith((f"{name}.", f"{name}-")) for file in paths.GGUF.glob("*.gguf")):
+                    others[name] = entry | {"by_default": False}
+    own = settings.get("models") or config.read(config.SHIPPED)["models"]
+    if others and "models" not in settings:
+        own = {name: entry for name, entry in own.items() if _was_tried(paths.BASE.format(model=name))}
+        return settings | {"models": own | others}
+    apart = {name: entry for name, entry in others.items() if not any(config.collide(name, each, ()) for each in own)}
+    return settings | {"models": own | apart}
 
 
-def _state(dag: Any, target: Path) -> str:
-    if not target.exists():
-        return "not built"
-    job = next(job for job in dag.targetjobs if str(target) in job.output)
-    if not dag.needrun(job):
-        return "fresh"
-    return f"stale: {next(_causes(dag, job), 'one of its inputs must be made again')}"
+def _was_tried(path: str) -> bool:
+    return Path(path).exists() or records.place_of(path, "failure").exists()
 
 
-def _targets(settings: config.Config) -> list[Path]:
-    """What a bare run would build, and whatever else has been built."""
-    wanted: dict[str, bool] = {}
-    for model, entry in settings.models.items():
-        names = {path.stem.rpartition("-")[2] for path in Path(paths.BASE).parent.glob("*.gguf")}
-        known = sorted(name for name in names if name.lower() in pin.TYPES or name.lower() in entry.recipes)
-        quants = dict.fromkeys([*settings.quants_of(model), *known])
-        wanted[paths.BASE.format(model=model)] = entry.by_default
-        for quant in quants:
-            wanted[paths.QUANT.format(model=model, quant=quant)] = entry.by_default and quant in settings.quants
-        wanted[paths.LORA.format(model=model)] = False
-        wanted[paths.SUMMARY.format(model=model)] = entry.by_default
-        wanted[paths.REPORT.format(model=model)] = False
-    return [Path(target) for target, is_default in wanted.items() if is_default or Path(target).exists()]
+def _targets(settings: config.Config, model: str, is_configured: bool) -> Iterator[tuple[str, bool]]:
+    """What a bare run would build, and whatever else has been tried. Not all of them are worth a row."""
+    entry, configured = settings.models[model], settings.quants_of(model)
+    names = {path.stem.removeprefix(f"{model}-") for path in paths.GGUF.glob("*.gguf")}
+    quants = [*configured, *sorted(name for name in names if name.lower() in (*pin.TYPES, *entry.recipes))]
+    patterns = [(paths.BASE, "", entry.by_default)]
+    patterns += [(paths.QUANT, quant, entry.by_default and quant in configured) for quant in dict.fromkeys(quants)]
+    patterns += [(paths.LORA, "", False)] if entry.adapter and not entry.adapter.merge else []
+    patterns += [(paths.CORPUS, "", False), (paths.IMATRIX, "", False)]
+    if is_configured and configured:
+        patterns += [(paths.SUMMARY, "", entry.by_default), (paths.REPORT, "", False)]
+        patterns += [(paths.PUBLISH_CHECKSUMS, "", False)]
+    for pattern, quant, is_default in patterns:
+        if _was_tried(path := pattern.format(model=model, quant=quant)) or is_default:
+            yield path, True
+    for pattern in (paths.SMOKE, paths.EVALUATION):
+        tried = (path for quant in quants if _was_tried(path := pattern.format(model=model, quant=quant)))
+        yield from ((path, False) for path in tried)
 
 
-def main(arguments: list[str]) -> None:
-    argparse.ArgumentParser(usage="ggufmake status [--configfile FILE]", description=__doc__).parse_known_args(
-        arguments
-    )
-    targets = _targets(config.load(launch.config_files(arguments)))
-    built = [target for target in targets if target.exists()]
-    dag = launch.dry_run(built, arguments) if built else None
-    rows = [[path, console.size(path.stat().st_size) if path in built else "", _state(dag, path)] for path in targets]
-    strays = sorted(set(Path(paths.BASE).parent.glob("*.gguf")) - set(targets))
-    rows += [[path, console.size(path.stat().st_size), "not in the config"] for path in strays]
-    print(console.inert(tabulate(rows, ["file", "size", "state"])))
+def _state(path: str, freshness: Freshness, failures: dict[Step, str]) -> str:
+    reason = freshness.why_stale(path)
+    state = "not built" if not Path(path).exists() else f"stale: {reason}" if reason else "fresh"
+    if any(step.rule == "smoke" and path in step.inputs for step in failures):
+        return "failed its smoke test"
+    return f"{state}; the last attempt failed" if any(path in step.outputs for step in failures) else state
 
+
+def _disk_table() -> str:
     seen: set[tuple[int, int]] = set()
     folders = sorted(path for path in paths.ROOT.glob("*") if path.is_dir())
     usage = {str(folder): files.disk_used(folder, seen) for folder in folders}
     usage |= {"total": sum(usage.values()), f"shared cache, {paths.cache()}": files.disk_used(paths.cache(), seen)}
-    print("\n" + tabulate([[name, console.size(size)] for name, size in usage.items() if size], ["folder", "disk"]))
+    return tabulate([[name, console.size(size)] for name, size in usage.items() if size], ["folder", "disk"])
+
+
+@click.command(context_settings=options.PASSING_ON, options_metavar="[--configfile FILE]")
+@options.passed_on
+def status(passed: tuple[str, ...]) -> None:
+    """Show what exists, what is stale or has failed and why, and the disk used."""
+    config_files = launch.config_files(list(passed))
+    configured, everything = config.load(config_files), _with_unconfigured_models(config_files)
+    settings = config.validated(everything, "with the models that have no config")
+    targets = {
+        path: has_row
+        for model, entry in settings.models.items()
+        for path, has_row in _targets(settings, model, entry == configured.models.get(model))
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "config.json").write_text(json.dumps(everything))
+        freshness = launch.dry_run(map(Path, targets), [*passed, "--configfile", f"{scratch}/config.json"])
+    failures = freshness.failures()
+    states = {Path(path): _state(path, freshness, failures) for path, has_row in targets.items() if has_row}
+    states |= {path: "not in the config" for path in sorted(paths.GGUF.glob("*.gguf")) if path not in states}
+    rows = [[path, console.size(path.stat().st_size) if path.exists() else "", state] for path, state in states.items()]
+    print(console.inert(tabulate(rows, ["file", "size", "state"])))
+    for step, cause in failures.items():
+        print(console.inert(f"\nfailed  {step.title}\n{textwrap.indent(cause, ' ' * 8)}"))
+    print(f"\n{_disk_table()}")

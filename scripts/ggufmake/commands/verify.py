@@ -1,15 +1,27 @@
-"""Check GGUF files against their manifests."""
-
-import argparse
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import click
+
 from ggufmake import console, files, manifest, paths
+from ggufmake.commands import options
 from ggufmake.errors import UserError
 
 PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+
+
+def _imatrix_digest(file: Path) -> str | None:
+    """An imatrix has no manifest. Its digest is in the record beside it, or in the manifests of the files it served."""
+    for path in sorted(file.parent.glob("*.json")):
+        with suppress(UserError, KeyError, TypeError):
+            content = files.read_json(path)
+            named = content if "unreached_tensors" in content else content["inputs"]["imatrix"]
+            if named["file"] == file.name:
+                return str(named["sha256"])
+    return None
 
 
 def _problem(file: Path) -> str | None:
@@ -20,6 +32,8 @@ def _problem(file: Path) -> str | None:
     try:
         record = manifest.load(paths.manifest_of(file.with_name(PART.sub("", file.name))))
     except UserError as error:
+        if digest := _imatrix_digest(file):
+            return None if files.sha256(file) == digest else f"its SHA-256 is not {digest}, as recorded beside it"
         return str(error).replace("\n", " ")
     expected = next((part for part in record.get("parts", []) if part["file"] == file.name), record)
     if (size := file.stat().st_size) != expected["size"]:
@@ -29,12 +43,11 @@ def _problem(file: Path) -> str | None:
     return None
 
 
-def main(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("ggufmake verify", description=__doc__)
-    parser.add_argument(
-        "files", type=Path, nargs="+", help="GGUF files, or parts of one, with the manifest beside them"
-    )
-    chosen, failed = parser.parse_args(arguments).files, False
+@click.command()
+@click.argument("chosen", metavar="FILE...", type=options.PATH, nargs=-1, required=True)
+def verify(chosen: tuple[Path, ...]) -> None:
+    """Check GGUF files, or parts of one, against the manifests beside them."""
+    failed = False
     with ThreadPoolExecutor(4) as pool:
         for file, problem in zip(chosen, pool.map(_problem, chosen), strict=True):
             print(console.inert(f"{file}: FAILED: {problem}" if problem else f"{file}: OK"), flush=True)

@@ -7,7 +7,7 @@ each SIMD lane instead, so every lane keeps ggml's order of operations. LLVM com
 import numpy as np
 from numpy.typing import NDArray
 
-from ..ggml import Ggml
+from ..llama.ggml import Ggml
 from .formats import ERROR_LANES, FORMATS, LATTICES, PANEL, PANEL_ROWS, SOURCE_BYTES, SOURCES
 from .hard_rows import hard_importance, hard_rows
 

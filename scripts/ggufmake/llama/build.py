@@ -1,5 +1,6 @@
 """Builds llama.cpp with cmake in the per-user cache, one part at a time."""
 
+import json
 import os
 import platform
 import re
@@ -12,7 +13,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from ggufmake import console, files, paths
+from ggufmake import console, digests, files, paths
 from ggufmake.errors import UserError
 from ggufmake.llama import fetch, pin
 
@@ -75,6 +76,11 @@ class Build:
     path: str | None = None
     threads: int = 1
 
+    @classmethod
+    def of(cls, argument: str) -> "Build":
+        """From a rule's `llama_cpp` param."""
+        return cls(**json.loads(argument))
+
     @property
     def options(self) -> list[str]:
         return [*(OPENBLAS if self.openblas else []), *self.cmake_options]
@@ -104,6 +110,13 @@ class Build:
     def identity(self) -> dict[str, Any]:
         """What a manifest says of this llama.cpp."""
         return {"commit": pin.COMMIT, "source": pin.REQUIREMENT, "sha256": pin.SHA256, "cmake_options": self.options}
+
+    def quantizer_identity(self) -> dict[str, Any]:
+        """What a manifest says of the llama-quantize that wrote a file."""
+        if not self.path:
+            return self.identity()
+        programs = (self.quantizer(), self.quantizer().with_name(f"libggml-base{LIBRARY_SUFFIX}"))
+        return {"own_build": {path.name: digests.of(path) for path in programs if path.exists()}}
 
     def _compile(self, part: str, lock: int) -> None:
         console.say(f"Building llama.cpp ({part}) in {self.folder}")
@@ -153,25 +166,3 @@ def own_quantizer(path: str) -> Path:
         if candidate.is_file():
             return candidate
     raise UserError(f"llama_cpp.path: {path} holds no llama-quantize.", "Build that llama.cpp, or name its bin folder.")
-
-
-def run(part: str, llama_cpp: dict[str, Any], threads: int, output: Path) -> None:
-    """Build one part of llama.cpp."""
-    build = Build(**llama_cpp, threads=threads)
-    build.bin(part)
-    files.write_json(output, build.identity())
-
-
-def run_tests(llama_cpp: dict[str, Any], threads: int, output: Path) -> None:
-    """Run llama.cpp's own quantization tests on the build."""
-    folder, report = Build(**llama_cpp, threads=threads).bin("tests"), []
-    for test in PARTS["tests"]:
-        result = subprocess.run([folder / test], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        if result.returncode:
-            raise UserError(
-                f"llama.cpp's {test} failed on this build:\n{result.stdout[-1500:]}",
-                "Do not quantize with it. Try without llama_cpp.cmake_options, or with another compiler.",
-            )
-        report.append(f"{test}: passed\n{result.stdout}")
-    files.write_text(output, "\n".join(report))
-    console.say(f"llama.cpp's quantization tests passed: {output}")

@@ -13,11 +13,11 @@ from typing import IO, Any
 import torch
 
 from ggufmake import console
-from ggufmake.checks.tensors import is_finite, refuse_non_finite
 from ggufmake.errors import UserError
 from ggufmake.llama import fetch
+from ggufmake.source.vocabulary import CONTROL, USER_DEFINED, Vocabulary
 from ggufmake.source.weights import main_type
-from ggufmake.vocabulary import CONTROL, USER_DEFINED, Vocabulary
+from ggufmake.stages.convert.checks.tensors import is_finite, refuse_non_finite
 
 TYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.float64: "F32"}
 FILE_TYPES = {"BF16": "MOSTLY_BF16", "F16": "MOSTLY_F16", "F32": "ALL_F32"}

@@ -46,9 +46,3 @@ def _fetch(folder: Path) -> None:
         archive.extractall(partial / "unpacked", members, filter="data")
     next((partial / "unpacked").iterdir()).rename(folder)
     shutil.rmtree(partial)
-
-
-def run(output: Path) -> None:
-    """Fetch llama.cpp's source."""
-    package()
-    files.write_json(output, {"commit": pin.COMMIT, "sha256": pin.SHA256})

@@ -6,12 +6,10 @@ import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from ggufmake import files
 from ggufmake.errors import UserError
-from ggufmake.gguf_file import GgufFile
 from ggufmake.llama.build import LIBRARY_SUFFIX, Build
+from ggufmake.llama.gguf_file import GgufFile
 
 TENSOR = re.compile(r"^\[ *\d+/ *\d+\] (\S+) +- \[.*?\], type = +(\w+), size = .*?(?:\((\w+)\))?$", re.MULTILINE)
 FALLBACK = re.compile(r"warning: (\S+) +- ncols +(\d+) not divisible by +(\d+) \(required for type +(\w+)\)")
@@ -40,12 +38,6 @@ class Quantizer:
         """The library that does this program's arithmetic. A static build has none."""
         library = self.build.quantizer().with_name(f"libggml-base{LIBRARY_SUFFIX}")
         return library if library.exists() else None
-
-    def identity(self) -> dict[str, Any]:
-        if not self.build.path:
-            return self.build.identity()
-        programs = [path for path in (self.build.quantizer(), self.ggml_library()) if path]
-        return {"own_build": {path.name: files.sha256(path) for path in programs}}
 
     def plan(self, source: Path) -> Plan:
         output = self._run(["--dry-run", str(source), self.quant], lambda _: None)

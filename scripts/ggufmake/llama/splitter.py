@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ggufmake import console
 from ggufmake.errors import UserError
-from ggufmake.gguf_file import GgufFile
 from ggufmake.llama.build import Build
+from ggufmake.llama.gguf_file import GgufFile
 
 MEGABYTE = 10**6
 ALIGNMENT = 32

@@ -7,8 +7,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ggufmake.errors import UserError
 from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model
+
+MOST_SECONDS = 20
 
 
 class TemplateError(Exception):
@@ -26,7 +29,11 @@ def render(build: Build, model: Model, messages: list[dict[str, Any]], add_gener
         # A template that fails aborts the program, and ggml would then start a debugger.
         environment = os.environ | {"GGML_NO_BACKTRACE": "1"}
         command += ["--output", "out", "in.jinja"]
-        result = subprocess.run(command, cwd=scratch, env=environment, capture_output=True)
+        try:
+            result = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, timeout=MOST_SECONDS)
+        except subprocess.TimeoutExpired:
+            remedy = "Give the model's entry a `chat_template` that ends."
+            raise UserError(f"llama.cpp did not finish the chat template in {MOST_SECONDS} s.", remedy) from None
         if result.returncode:
             raise TemplateError(result.stderr.decode(errors="replace").rpartition("what():")[2].strip()[-600:])
         return Path(scratch, "out").read_bytes().decode(errors="replace")

@@ -10,12 +10,12 @@ from typing import Any, Self
 import torch
 
 from ggufmake import console
-from ggufmake.checks.tensors import is_finite
 from ggufmake.errors import UserError
 from ggufmake.source import weights
 from ggufmake.source.snapshot import Snapshot
 from ggufmake.source.support import MERGE_WITH_PEFT
 from ggufmake.source.weights import EMBEDDING, HEAD
+from ggufmake.stages.convert.checks.tensors import is_finite
 
 Tensors = dict[str, torch.Tensor]
 PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")

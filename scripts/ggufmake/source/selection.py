@@ -1,6 +1,5 @@
 """Chooses the files of a repository or folder that a conversion reads. Nothing else is fetched, hashed or opened."""
 
-import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
@@ -27,12 +26,27 @@ def small_files(names: Iterable[str]) -> list[str]:
     return sorted(name for name in names if SMALL_FILES.fullmatch(name))
 
 
-def folder_state(folder: Path) -> list[tuple[str, int, int, int]]:
-    """Changes whenever a file that matters does. The change time catches a copy that keeps size and date."""
+def is_weights(name: str) -> bool:
+    return name.endswith((".safetensors", ".bin")) and name != "training_args.bin"
+
+
+def is_notice(name: str) -> bool:
+    return name == "README.md" or bool(LICENCE_FILES.fullmatch(name))
+
+
+def candidates(folder: Path) -> list[str]:
+    """Every file of a folder that a conversion might read."""
+    return [name for name in list_folder(folder) if SMALL_FILES.fullmatch(name) or is_weights(name)]
+
+
+def read_from(folder: Path, is_adapter: bool) -> list[str]:
+    """Those that it does read or, of a folder that it would refuse, all the candidates."""
     names = list_folder(folder)
-    relevant = {*small_files(names), *(name for name in names if name.endswith((".safetensors", ".bin")))}
-    stats = {name: os.stat(folder / name) for name in sorted(relevant)}
-    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
+    try:
+        weights = adapter_files(str(folder), names) if is_adapter else weight_files(names, folder)
+        return sorted(without_lfs_pointers(folder, small_files(names)) + weights)
+    except UserError:
+        return candidates(folder)
 
 
 def is_lfs_pointer(path: Path) -> bool:

@@ -4,8 +4,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from ggufmake import files
+from ggufmake import digests, files
 from ggufmake.errors import UserError
+
+WAIT_FOR_WRITER = "Once nothing writes to it any more, run the command again."
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -24,11 +26,16 @@ class Snapshot:
     sha256: dict[str, str]
 
     @classmethod
+    def read(cls, record: Path) -> Self:
+        return cls(**files.read_json(record))
+
+    @classmethod
     def load(cls, record: Path) -> Self:
-        snapshot = cls(**files.read_json(record))
-        for name in snapshot.sha256:
-            if not snapshot.path(name).is_file():
-                raise UserError(f"{snapshot.path(name)} has gone.", "Run again with `--forcerun download`.")
+        """One whose files are all still as it lists them."""
+        snapshot = cls.read(record)
+        for name, digest in snapshot.sha256.items():
+            if not snapshot.path(name).is_file() or digests.of(snapshot.path(name)) != digest:
+                raise UserError(f"{snapshot.path(name)} has changed or gone during this run.", WAIT_FOR_WRITER)
         return snapshot
 
     def save(self, record: Path) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from ggufmake import console, files
 from ggufmake.errors import UserError, nearest
 from ggufmake.llama import fetch, pin
-from ggufmake.source import selection
+from ggufmake.source import card, selection
 from ggufmake.source.snapshot import read_object
 
 USE_ORIGINAL = "Give the original, unquantized model as the source: quantizing twice loses quality."
@@ -55,6 +55,8 @@ def check(source: str, folder: Path, names: Collection[str]) -> None:
         raise UserError(f"{source} holds GGUF files, which are already converted.", USE_ORIGINAL)
     if "config.json" not in names:
         raise UserError(f"{source} has no config.json.", "Give the folder that holds config.json and the weights.")
+    if "README.md" in names:
+        card.header(folder / "README.md")
 
     config = read_object(folder / "config.json")
     text = config.get("text_config") or {}

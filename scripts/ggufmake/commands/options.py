@@ -1,0 +1,16 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+
+import click
+
+PATH = click.Path(path_type=Path)
+# For a command that hands every option that it does not know to Snakemake.
+PASSING_ON = {"ignore_unknown_options": True}
+
+config_files = click.option(
+    "--configfile", "config_files", type=PATH, multiple=True, help="The config; by default config.yaml."
+)
+cores = click.option("-j", "--cores", type=click.IntRange(min=1), help="How many cores to use; by default all.")
+dry_run = click.option("-n", "--dry-run", is_flag=True, help="Only list what would change.")
+passed_on = click.argument("passed", nargs=-1, type=click.UNPROCESSED, metavar="")

@@ -1,0 +1,106 @@
+"""What `serve` and `chat` share: their options, and building what is missing."""
+
+import io
+import os
+from collections.abc import Callable
+from contextlib import chdir, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ggufmake import config, console, paths
+from ggufmake.commands import options
+from ggufmake.driver import launch
+from ggufmake.errors import UserError
+from ggufmake.llama import server
+from ggufmake.llama.build import Build
+from ggufmake.llama.runtime import Model
+
+
+@dataclass(frozen=True)
+class Ready:
+    programs: Path
+    options: list[str]
+    embeds: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    file: Path
+    adapter: Path | None
+    context: int | None
+    config_files: tuple[Path, ...]
+    cores: int | None
+    passed: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        server.refuse_exposure(list(self.passed))
+
+
+def command(function: Callable[..., None]) -> click.Command:
+    """Gives a command the options of a Request."""
+    shared: list[Callable[[Any], Any]] = [
+        click.argument("file", type=options.PATH),
+        click.option("--adapter", type=options.PATH, help="A GGUF adapter to apply, which may be a target too."),
+        click.option(
+            "--context", type=click.IntRange(min=1), help=f"In tokens; by default the model's, up to {server.CONTEXT}."
+        ),
+        options.config_files,
+        options.cores,
+        options.passed_on,
+    ]
+    for decorate in reversed(shared):
+        function = decorate(function)
+    epilog = "FILE is any GGUF, or a target such as models/gguf/MODEL-q4_k_m.gguf. All after -- goes to llama-server."
+    return click.command(epilog=epilog)(function)
+
+
+def _work_folder(file: Path) -> Path | None:
+    """The folder in which this path is a target."""
+    return file.parents[len(paths.GGUF.parts)] if file.parent.match(str(paths.GGUF)) else None
+
+
+def _require(file: Path, config_files: list[Path], cores: int | None) -> None:
+    if not file.exists():
+        folder = _work_folder(file)
+        if not folder or not folder.is_dir():
+            raise UserError(f"{file} does not exist.", f"Name a GGUF file, or a target in {paths.GGUF}/.")
+        with chdir(folder):
+            launch.make([file.relative_to(folder)], launch.options(config_files, cores))
+    if file.is_file():
+        with file.open("rb") as stream:
+            if stream.read(4) == b"GGUF":
+                return
+    raise UserError(f"{file} is not a GGUF file.", "Name a .gguf file or, of a split one, the first part.")
+
+
+def _build(file: Path, config_files: list[Path], cores: int | None) -> Build:
+    """Outside a work folder, a config.yaml is some other program's."""
+    folder = _work_folder(file) or Path.cwd()
+    own = [folder / "config.yaml"] if (folder / "config.yaml").exists() and (folder / paths.WORK).exists() else []
+    settings = config.load(config_files or own or [config.SHIPPED])
+    return Build(**settings.llama_cpp.model_dump(), threads=cores or os.cpu_count() or 1)
+
+
+def prepare(request: Request) -> Ready:
+    file, adapter = Path(os.path.abspath(request.file)), request.adapter and Path(os.path.abspath(request.adapter))
+    config_files = [path.absolute() for path in request.config_files]
+    for path in filter(None, (file, adapter)):
+        _require(path, config_files, request.cores)
+    build = _build(file, config_files, request.cores)
+    with redirect_stdout(io.StringIO()):  # the compiler's lines; progress and errors still show
+        build.bin("library")
+        programs = build.bin("server")
+    try:
+        model = Model(build, file, vocab_only=True)
+    except UserError as error:
+        remedy = "Name a whole model or the first part of a split one, and any adapter with --adapter."
+        raise UserError(str(error).rpartition("\n")[0], remedy) from None
+    with model:
+        if not model.embeds and not model.metadata("tokenizer.chat_template"):
+            console.say(f"{file.name} has no chat template. llama.cpp will use ChatML, which the model may not know.")
+        threads = ["--threads", str(request.cores)] if request.cores else []
+        own = server.model_options(model, file, request.context, adapter)
+        return Ready(programs, [*own, *threads, *request.passed], model.embeds)

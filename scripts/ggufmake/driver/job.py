@@ -1,0 +1,184 @@
+"""Runs one step: `python -m ggufmake.driver.job STAGE:FUNCTION --log FILE --PARAMETER VALUE ...`.
+
+The stage writes in scratch space, and its outputs get their names, with their record, only once it has ended well.
+It runs in a child process. The parent outlives a native crash or the OOM killer to say what happened and to remove
+the scratch folder, and it ends the job when the run that started it has died.
+"""
+
+import argparse
+import errno
+import importlib
+import inspect
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ggufmake import console, digests, files, paths
+from ggufmake.driver.step import Step
+from ggufmake.errors import UserError
+from ggufmake.source.snapshot import WAIT_FOR_WRITER
+
+RUN_VARIABLE = "GGUFMAKE_RUN"
+EXPLAINED, STOPPED = 3, 4
+ERROR_PREFIX = "ggufmake error: "
+
+stopping = threading.Event()
+
+
+def run_identity() -> str:
+    return f"{os.uname().nodename}:{os.getpid()}"
+
+
+def call(stage: Callable[..., None], arguments: list[str]) -> None:
+    """Each parameter is an option. Paths, strings and numbers are typed as they are, and anything else as JSON."""
+    parser = argparse.ArgumentParser(stage.__name__, description=stage.__doc__, allow_abbrev=False)
+    for name, parameter in inspect.signature(stage).parameters.items():
+        kind = parameter.annotation
+        plain: dict[str, Any] = {"type": kind if kind in (Path, int, str) else json.loads}
+        parser.add_argument(
+            f"--{name}", required=True, **({"type": Path, "nargs": "*"} if kind == list[Path] else plain)
+        )
+    values = vars(parser.parse_args(arguments))
+    if "threads" in values:  # -j may exceed the machine, and ggml's threads spin while they wait for each other
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        values["threads"] = max(1, min(values["threads"], usable))
+    stage(**values)
+
+
+class Watch:
+    """Notices a file that changes while the job reads it, as when a trainer saves again."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._stamps = self._stamps_now()
+        self._digests = {path: digests.known(path) for path in self._stamps}
+
+    def _stamps_now(self) -> dict[Path, digests.Stamp]:
+        return {path: digests.Stamp.of(path) for path in self._step.files_read() if path.is_file()}
+
+    def _is_same(self, path: Path, before: digests.Stamp | None, now: digests.Stamp | None) -> bool:
+        """A new link or mode moves only the change time."""
+        if before and now and before != now and before._replace(changed=now.changed) == now:
+            return digests.of(path) == self._digests[path]
+        return before == now
+
+    def check(self) -> None:
+        now = self._stamps_now()
+        for path in sorted(now.keys() | self._stamps.keys()):
+            if not self._is_same(path, self._stamps.get(path), now.get(path)):
+                raise UserError(f"{path} changed while it was being read.", WAIT_FOR_WRITER)
+
+
+def work(name: str, arguments: list[str], step: Step, watch: Watch, staged: Path) -> int:
+    module, _, function = name.partition(":")
+    arguments = [str(staged / Path(word).name) if word in step.outputs else word for word in arguments]
+    try:
+        staged.mkdir()
+        call(getattr(importlib.import_module(f"ggufmake.stages.{module}"), function), arguments)
+        record = step.record_of(staged)
+        watch.check()
+        step.commit(record, staged)
+    except KeyboardInterrupt:
+        return STOPPED
+    except UserError as error:
+        console.say(f"\n{ERROR_PREFIX}{error}\n")
+        return EXPLAINED
+    except BaseException as error:
+        traceback.print_exc()
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            console.say(f"\n{ERROR_PREFIX}The disk is full ({error}).\nFree some space and run the command again.\n")
+            return EXPLAINED
+        return 1
+    return 0
+
+
+def stop_descendants(*_: object) -> None:
+    import psutil
+
+    stopping.set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def stop_if_orphaned(*_: object) -> None:
+    host, _colon, run = os.environ.get(RUN_VARIABLE, "").rpartition(":")
+    if host == os.uname().nodename:
+        try:
+            os.kill(int(run), 0)
+        except ProcessLookupError:
+            stop_descendants()
+
+
+def cause_in(log: Path) -> str:
+    """The last error that a job reported."""
+    text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
+    return text.rpartition(ERROR_PREFIX)[2].strip() if ERROR_PREFIX in text else "It was stopped."
+
+
+def explain(status: int, log: Path, watch: Watch) -> None:
+    """Adds what the stage could not say itself."""
+    tail = "\n".join(log.read_text(encoding="utf-8", errors="replace").splitlines()[-12:])
+    if status == EXPLAINED:
+        cause = cause_in(log)
+    elif status == -signal.SIGKILL:
+        cause = "The job was killed. Unless you stopped it, it ran out of memory: run fewer jobs at once."
+    elif status < 0:
+        cause = f"The job crashed with {signal.Signals(-status).name}. The end of {log}:\n{tail}"
+    else:
+        cause = f"The job failed unexpectedly. The end of {log}:\n{tail}"
+    try:
+        watch.check()
+    except UserError as error:  # a half-written input can fail in any way
+        cause = str(error)
+    if cause != cause_in(log):
+        console.say(f"\n{ERROR_PREFIX}{cause}\n")
+
+
+def main() -> NoReturn:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("stage")
+    parser.add_argument("--log", type=Path, required=True)
+    known, arguments = parser.parse_known_args()
+    files.lock(paths.JOBS_LOCK, shared=True)
+    known.log.parent.mkdir(parents=True, exist_ok=True)
+    console.divert_to(os.open(known.log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666))
+    paths.SCRATCH.mkdir(parents=True, exist_ok=True)
+    # Scratch space shares the outputs' disk, so that a rename gives a file its name.
+    scratch = tempfile.tempdir = os.environ["TMPDIR"] = os.path.abspath(tempfile.mkdtemp(dir=paths.SCRATCH))
+    step = Step.of_job(known.log)
+    watch = Watch(step)
+
+    child = os.fork()
+    if not child:
+        status = 1
+        try:
+            status = work(known.stage, arguments, step, watch, Path(scratch, paths.STAGED))
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(status)  # tearing down torch and the mapped files would only cost time
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, stop_descendants)
+    signal.signal(signal.SIGALRM, stop_if_orphaned)
+    signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    shutil.rmtree(scratch, ignore_errors=True)
+    if status not in (0, STOPPED) and not stopping.is_set():
+        explain(status, known.log, watch)
+        step.note_failure(cause_in(known.log))
+    os._exit(1 if status else 0)
+
+
+if __name__ == "__main__":
+    main()

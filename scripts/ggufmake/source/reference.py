@@ -1,0 +1,219 @@
+"""The source model as transformers builds it: the judge of which tensors must exist and of what they compute.
+
+Its weights stay mapped from disk at their own precision, and are widened to float32 a few rows at a time.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import transformers
+from numpy.typing import NDArray
+
+from ggufmake.errors import UserError
+from ggufmake.source import support
+from ggufmake.source.weights import EMBEDDING, HEAD, main_type
+from ggufmake.stages.convert.checks.outcome import NotRun
+
+# The weights settle these when config.json disagrees: no other value could run them.
+SETTLED_BY_SHAPES = ("intermediate_size", "num_key_value_heads", "moe_intermediate_size")
+UNUSED_BY_LLAMA_CPP = re.compile(r"pooler\.|^cls\.|vision|visual|audio|projector")
+LAYER = re.compile(r"\b(?:layers?|h)\.(\d+)\.")
+DISAGREE = "Use the config.json that belongs to these weights, or fetch the model again."
+
+
+class Reference:
+    """Loading it corrects the view's config.json where the weights prove it wrong, and completes tied weights."""
+
+    def __init__(self, view: Path, weights: dict[str, torch.Tensor], rows: int) -> None:
+        transformers.logging.disable_progress_bar()
+        self._path, self._weights = view / "config.json", weights
+        self._config = json.loads(self._path.read_text())
+        self._text = self._config.get("text_config") or self._config
+        self.model: Any = None
+        self.corrections: list[str] = []
+        self.ignored: list[str] = []
+        self.unavailable = ""
+        self._config["architectures"] = self._config.get("architectures") or support.declared_architectures(
+            self._config
+        )
+        for role in ("bos", "eos", "pad"):  # -1 and ids past the end crash transformers or the converter
+            if isinstance(number := self._text.get(f"{role}_token_id"), int) and not 0 <= number < rows:
+                self._text[f"{role}_token_id"] = None
+        self._correct("vocab_size", rows)
+        try:
+            self._load(embeds=(view / "modules.json").exists())
+        except NotRun as reason:
+            self.unavailable = str(reason)
+
+    def _correct(self, key: str, value: int) -> None:
+        if self._text.get(key, value) != value:
+            self.corrections.append(f"config.json has {key} {self._text[key]}, and the weights have {value}")
+        self._text[key] = value
+        self._path.write_text(json.dumps(self._config))
+
+    def _instantiate(self) -> tuple[Any, dict[str, Any]]:
+        model_type = self._config.get("model_type")
+        if model_type not in transformers.CONFIG_MAPPING:
+            raise NotRun(f"transformers has no built-in class for the model type {model_type}")
+        name = self._config["architectures"][0].replace("LLaMA", "Llama")
+        builder: Any = getattr(transformers, name, object)
+        if transformers.PreTrainedModel not in getattr(builder, "__mro__", ()):
+            raise NotRun(f"transformers has no built-in class {name}")
+        experts = sum(tensor.nbytes for name, tensor in self._weights.items() if re.search(r"experts\.\d", name))
+        if experts > psutil.virtual_memory().total / 2:
+            raise NotRun(
+                f"transformers would copy {experts / 1e9:.0f} GB of experts, over half of this machine's memory"
+            )
+        try:
+            config = transformers.AutoConfig.from_pretrained(self._path.parent, trust_remote_code=False)
+            if (getattr(config, "pad_token_id", None) or 0) >= self._text["vocab_size"]:  # the class's default
+                config.pad_token_id = None
+            return builder.from_pretrained(
+                None,
+                config=config,
+                state_dict=dict(self._weights),
+                dtype=main_type(self._weights),
+                attn_implementation="eager",
+                experts_implementation="eager",
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        except Exception as error:
+            raise UserError(f"transformers cannot load this model: {type(error).__name__}: {error}", DISAGREE) from None
+
+    def _load(self, embeds: bool) -> None:
+        model, report = self._instantiate()
+        for key in SETTLED_BY_SHAPES:
+            if report["mismatched_keys"] and (value := self._value_that_fits(model, key, report["mismatched_keys"])):
+                self._correct(key, value)
+                model, report = self._instantiate()
+        for name, found, expected in sorted(report["mismatched_keys"]):
+            raise UserError(
+                f"The tensor {name} is {list(found)}, where config.json implies {list(expected)}.", DISAGREE
+            )
+
+        layers = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
+        missing = [name for name in sorted(report["missing_keys"]) if not UNUSED_BY_LLAMA_CPP.search(name)]
+        for name in missing:
+            if HEAD.search(name) and not embeds:
+                raise UserError(f"The weights lack {name}, and config.json's tie_word_embeddings is false.", DISAGREE)
+            if not HEAD.search(name):
+                raise UserError(
+                    f"The weights lack {name} ({len(missing)} missing; config.json has num_hidden_layers {layers}).",
+                    DISAGREE,
+                )
+        self.ignored = sorted(report["unexpected_keys"])
+        for name in self.ignored:
+            if (layer := LAYER.search(name)) and int(layer[1]) >= layers + self._text.get(
+                "num_nextn_predict_layers", 0
+            ):
+                raise UserError(f"The weights have {name}, but config.json has num_hidden_layers {layers}.", DISAGREE)
+        self._use_stored_values(model)
+        self._unfuse_experts(model)
+        self._complete_tied_weights(model)
+        self.model = model.eval()
+
+    def _value_that_fits(self, model: Any, key: str, mismatches: Any) -> int | None:
+        concerned = "[kv]_proj" if key == "num_key_value_heads" else "experts" if "moe" in key else "mlp|intermediate"
+        current = getattr(model.config.get_text_config(), key, None)
+        values = {
+            current * have / want
+            for name, found, expected in mismatches
+            if isinstance(current, int) and re.search(concerned, name)
+            for have, want in zip(found, expected, strict=False)
+            if have != want
+        }
+        return int(value) if len(values) == 1 and (value := values.pop()).is_integer() else None
+
+    def _use_stored_values(self, model: Any) -> None:
+        """Gives each tensor the name that the model has for it, and undoes any rounding to the main type."""
+        parameters = dict(model.named_parameters())
+        for name in list(self._weights):
+            if name not in parameters and (full := f"{model.base_model_prefix}.{name}") in parameters:
+                self._weights[full] = self._weights.pop(name)
+        for name, stored in self._weights.items():
+            if name in parameters and parameters[name].dtype != stored.dtype and parameters[name].shape == stored.shape:
+                parameters[name].data = stored
+
+    def _unfuse_experts(self, model: Any) -> None:
+        """transformers 5 holds a layer's experts in one tensor, and the converter knows them only one by one."""
+        held = model.state_dict()
+        fused = any(name.endswith("experts.gate_up_proj") for name in self._weights)
+        if fused and all(name in held and held[name].shape == tensor.shape for name, tensor in self._weights.items()):
+            from transformers.core_model_loading import revert_weight_conversion
+
+            model._weight_conversions = None  # so that it reverts the family's own, not just those of this load
+            as_saved = revert_weight_conversion(model, dict(self._weights))
+            self._weights.clear()
+            self._weights.update(as_saved)
+
+    def _complete_tied_weights(self, model: Any) -> None:
+        """A checkpoint may keep either one of a tied pair. llama.cpp needs the embedding, and for GPT-NeoX both."""
+        if not getattr(model.config, "tie_word_embeddings", False) or model.get_output_embeddings() is None:
+            return
+        shared = model.get_input_embeddings()
+        if not any(EMBEDDING.search(name) for name in self._weights):
+            name = next(name for name, module in model.named_modules() if module is shared)
+            self._weights[f"{name}.weight"] = self._weights.pop(next(filter(HEAD.search, self._weights)))
+        elif model.config.model_type == "gpt_neox" and not any(map(HEAD.search, self._weights)):
+            self._weights["embed_out.weight"] = shared.weight.detach()
+
+    def is_expendable(self, name: str) -> bool:
+        """Whether a tensor that llama.cpp has no place for can be left out: it is a buffer, or another task's head."""
+        if name not in self.ignored or re.search("scale|zero", name):
+            return False
+        in_trunk = name.startswith(f"{self.model.base_model_prefix}.") or LAYER.search(name)
+        return not (in_trunk and name.endswith((".weight", ".bias")))
+
+    def sliding_window(self) -> int | None:
+        config = self.model.config.get_text_config()
+        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+        return getattr(config, "sliding_window", None) if slides else None
+
+    def outputs(self, tokens: Sequence[int], embeds: bool) -> NDArray[np.float32]:
+        if self.model is None:
+            raise NotRun(self.unavailable)
+        _compute_in_float32(self.model)
+        with torch.no_grad():
+            ids, model = torch.tensor([tokens]), self.model
+            if embeds:
+                result = model.base_model(ids).last_hidden_state
+            elif model is model.base_model:  # saved without its head, which llama.cpp takes to be tied
+                result = _linear(model.get_input_embeddings(), model(ids).last_hidden_state)
+            else:
+                result = model(ids, use_cache=False).logits
+        return result[0].float().numpy()
+
+
+def _linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    pieces = layer.weight.split(max(1, (1 << 21) // layer.weight.shape[1]))
+    result = torch.cat([torch.nn.functional.linear(inputs.float(), piece.float()) for piece in pieces], dim=-1)
+    return result if getattr(layer, "bias", None) is None else result + layer.bias.float()
+
+
+def _widened_call(module: Any, forward: Any, *arguments: Any, **options: Any) -> Any:
+    narrow = [(parameter, parameter.data) for parameter in module.parameters(recurse=False)]
+    for parameter, data in narrow:
+        parameter.data = data.float()
+    try:
+        return forward(*arguments, **options)
+    finally:
+        for parameter, data in narrow:
+            parameter.data = data
+
+
+def _compute_in_float32(model: Any) -> None:
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.forward = partial(_linear, module)
+        elif isinstance(module, torch.nn.Embedding):
+            module.register_forward_hook(lambda _module, _inputs, output: output.float())
+        elif any(True for _ in module.parameters(recurse=False)):
+            module.forward = partial(_widened_call, module, module.forward)

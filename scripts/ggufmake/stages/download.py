@@ -1,0 +1,90 @@
+"""Stage: turns a Hub id or a folder into a snapshot, refusing what it can before the weights are fetched."""
+
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+from ggufmake import console, digests, files, paths
+from ggufmake.errors import UserError
+from ggufmake.source import selection, support
+from ggufmake.source.snapshot import Snapshot
+from ggufmake.text import texts
+
+# Given the small files in a folder and the names of all, it refuses the source or picks the weight files.
+Chooser = Callable[[str, Path, Collection[str]], list[str]]
+
+
+def resolve(source: str, revision: str, commit: str, output: Path) -> None:
+    """Record the commit that a branch or tag names now, unless `commit` says which it named before."""
+    from ggufmake.hub import repository
+
+    found = repository.resolve(source, commit or revision)
+    files.write_json(output, asdict(found))
+    console.say(f"{source}: {revision} is commit {found.commit}")
+
+
+def run(source: str, revision: list[Path], output: Path) -> None:
+    """Fetch the commit in a revision record or, given none, take the source as a folder."""
+    _snapshot(source, revision, _model_weights).save(output)
+
+
+def adapter(source: str, revision: list[Path], output: Path) -> None:
+    """The same for a PEFT adapter."""
+    _snapshot(source, revision, _adapter_weights).save(output)
+
+
+def text(location: str, output: Path) -> None:
+    """Fetch a dataset's file, in a step of its own because a cluster's compute nodes may be offline."""
+    from ggufmake.hub import repository
+
+    file = texts.on_hub(location)
+    assert file
+    digests.link(repository.dataset_file(*file), output)
+
+
+def _model_weights(source: str, folder: Path, names: Collection[str]) -> list[str]:
+    support.check(source, folder, names)
+    return selection.weight_files(names, folder)
+
+
+def _adapter_weights(source: str, folder: Path, names: Collection[str]) -> list[str]:
+    support.check_adapter(source, folder, names)
+    return selection.adapter_files(source, names)
+
+
+def _snapshot(source: str, revision: list[Path], choose: Chooser) -> Snapshot:
+    snapshot = _from_hub(revision[0], choose) if revision else _from_folder(source, choose)
+    for name in filter(selection.is_notice, snapshot.sha256):
+        files.write_bytes(paths.NOTICES / snapshot.sha256[name], snapshot.path(name).read_bytes())
+    return snapshot
+
+
+def _from_hub(record: Path, choose: Chooser) -> Snapshot:
+    from ggufmake.hub import repository
+
+    commit = repository.unmasked(repository.Commit(**files.read_json(record)))
+    folder = paths.snapshot_folder(commit.source, commit.commit)
+    with files.locked(paths.WORK / "locks" / f"{commit.commit}.lock"):  # two models may share a source
+        fetched = repository.fetch(commit, selection.small_files(commit.files), folder)
+        sha256 = {name: fetched[name] for name in selection.without_lfs_pointers(folder, list(fetched))}
+        weights = choose(commit.source, folder, commit.files)
+        sha256 |= repository.fetch(commit, weights, folder)
+    selection.without_lfs_pointers(folder, weights)
+    return Snapshot(commit.source, commit.commit, str(folder), weights, dict(sorted(sha256.items())))
+
+
+def _from_folder(source: str, choose: Chooser) -> Snapshot:
+    folder = Path(source)
+    if not folder.is_dir():
+        raise UserError(
+            f"The source {source} is not a folder.",
+            "Put it back, or give the folder that holds its files. For a model on the Hub, give its id or its address.",
+        )
+    names = selection.list_folder(folder)
+    small = selection.without_lfs_pointers(folder, selection.small_files(names))
+    weights = selection.without_lfs_pointers(folder, choose(source, folder, names))
+    chosen = sorted(small + weights)
+    with ThreadPoolExecutor() as pool:
+        sha256 = dict(zip(chosen, pool.map(digests.of, (folder / name for name in chosen)), strict=True))
+    return Snapshot(source, None, source, weights, sha256)

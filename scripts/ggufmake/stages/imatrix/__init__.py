@@ -1,0 +1,1 @@
+"""The calibration corpus, and the importance matrix that is measured on it."""

@@ -1,0 +1,1 @@
+"""Makes a file of a stock type, with stock llama-quantize's bytes."""

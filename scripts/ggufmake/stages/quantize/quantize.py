@@ -1,0 +1,91 @@
+"""Stage: makes one quantized file. llama-quantize plans and writes it; we hand it tensors that are already encoded."""
+
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ggufmake import console, digests, files, manifest, paths
+from ggufmake.errors import UserError
+from ggufmake.llama.build import Build
+from ggufmake.llama.gguf_file import GgufFile
+from ggufmake.llama.quantizer import Quantizer
+from ggufmake.llama.runtime import Model, finite
+from ggufmake.stages.quantize import sharing, staging
+
+
+def run(
+    base: Path,
+    quant: str,
+    imatrix: list[Path],
+    supplied_imatrix: str,
+    fast: bool,
+    in_turn: bool,
+    llama_cpp: dict[str, Any],
+    threads: int,
+    output: Path,
+) -> None:
+    """Quantize to a stock type, with stock llama-quantize's bytes.
+
+    Jobs that run `in_turn` share their threads: one encodes, while the others write and check on one thread each.
+    """
+    build = Build(**llama_cpp, threads=threads)
+    imatrix = [Path(supplied_imatrix)] if supplied_imatrix else imatrix
+    quantizer = Quantizer(build, quant.lower(), imatrix[0] if imatrix else None)
+    plan, origin = quantizer.plan(base), manifest.read(base)
+    # Two files with the same `inputs` hold the same bytes wherever they give a tensor the same type.
+    inputs = {
+        "unquantized": {"file": base.name, "sha256": origin["sha256"]},
+        "imatrix": {"file": imatrix[0].name, "sha256": digests.of(imatrix[0])} if imatrix else None,
+        "quantizer": build.quantizer_identity(),
+    }
+    source = GgufFile(base, build.ggml_library())
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as turn:
+        file, staged = Path(scratch, output.name), Path(scratch, sharing.STAGED)
+        if in_turn:
+            turn.enter_context(files.locked(paths.WORK / "locks" / "encoding.lock"))
+        ready = staging.prepare(source, plan, quantizer, sharing.Siblings(base, inputs, build), staged) if fast else {}
+        remaining = {
+            name: tensor.weights
+            for name, tensor in source.tensors.items()
+            if name not in ready and plan.types[name] != tensor.type
+        }
+        if ready and not remaining:
+            sharing.offer(GgufFile(staged, build.ggml_library()), inputs)
+            turn.close()
+        progress = console.Progress(f"Quantizing {output.name}", sum(remaining.values()))
+        quantizer.write(staged if ready else base, file, lambda name: progress.add(remaining.get(name, 0)))
+        with manifest.sealing(file) as sha256:
+            result = GgufFile(file, build.ggml_library())
+            tensors = sharing.offer(result, inputs)
+            turn.close()
+            staged.unlink(missing_ok=True)
+            content = checked(result, source, plan.types, replace(build, threads=1), origin)
+        routes = {route: list(ready.values()).count(route) for route in (staging.ENCODED, staging.REUSED)}
+        content |= {
+            "type": quantizer.quant,
+            "inputs": inputs,
+            "work": routes | {"left_to_llama_quantize": len(remaining)},
+            "fallbacks": plan.fallbacks,
+            "tensors": tensors,
+            **manifest.made_by("quantize", origin),
+        }
+        manifest.hand_over(file, sha256.result(), output, content)
+
+
+def checked(
+    result: GgufFile, source: GgufFile, types: dict[str, str], build: Build, origin: dict[str, Any]
+) -> dict[str, Any]:
+    """Checks a quantized file. Returns what its manifest inherits from the unquantized file's, and the result."""
+    remedy = "Choose another type. If this one works with `fast_encoders: false`, report the fault."
+    for name, original in source.tensors.items():
+        tensor = result.tensors.get(name)
+        if not tensor or (tensor.type, tensor.shape) != (types.get(name), original.shape):
+            raise UserError(f"{result.path.name} does not hold {name} as planned.", remedy)
+    with Model(build, result.path) as model:
+        if not finite(model.outputs(model.tokenize("Hello there", add_special=True)[:2])):
+            raise UserError(f"{result.path.name} gives logits that are not finite.", remedy)
+    return manifest.inherited(origin) | {
+        "checks": origin["checks"] | {"quantized": {"result": "passed", "tensors": len(types)}}
+    }

@@ -1,0 +1,81 @@
+"""Stage: lists the types that a recipe allows each tensor, and refuses at once a recipe that cannot be met."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from ggufmake import console, files
+from ggufmake.errors import UserError
+from ggufmake.llama import forecast
+from ggufmake.llama.build import Build
+from ggufmake.llama.ggml import Ggml
+from ggufmake.llama.gguf_file import EMBEDDING, OUTPUT, GgufFile
+from ggufmake.llama.quantizer import Quantizer
+from ggufmake.stages.recipe import grid, speed
+
+ALIGNMENT = 32
+SLOWDOWN = 1.03
+# A recipe's speed is held to that of the nearest of these in size, whose name its file also carries inside.
+PEERS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0")
+
+
+def _pinned(base: GgufFile, ggml: Ggml, names: list[str], pins: dict[str, str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for pattern, kind in pins.items():
+        matches = [name for name in names if any(fnmatchcase(name, pattern.lower() + end) for end in ("", ".weight"))]
+        if not matches:
+            raise UserError(
+                f"The pin {pattern} matches no tensor that can be quantized.",
+                f"Use * for any text. The names look like {', '.join(names[:2])} and {names[-1]}.",
+            )
+        for name in matches:
+            if (width := base.tensors[name].shape[0]) % ggml.block_size(found.setdefault(name, kind)):
+                raise UserError(
+                    f"{name} is {width} wide, and {kind} needs a width that divides by {ggml.block_size(kind)}.",
+                    f"Pin it to one of {', '.join(grid.candidates(ggml, width))}.",
+                )
+    return found
+
+
+def run(base: Path, name: str, recipe: dict[str, Any], llama_cpp: dict[str, Any], output: Path) -> None:
+    """Write each tensor's size and time at each type that it may have, and how much of each they may take together."""
+    build = Build(**llama_cpp)
+    file, ggml = GgufFile(base, build.ggml_library()), Ggml(build.ggml_library())
+    names = Quantizer.changeable(build, file)
+    pinned = _pinned(file, ggml, names, recipe["pin"])
+    start = forecast.plan(build, base, recipe["start"], with_imatrix=True).types if recipe["start"] else {}
+
+    def size(name: str, kind: str) -> int:
+        tensor = file.tensors[name]
+        return -(-tensor.rows * ggml.row_bytes(kind, tensor.shape[0]) // ALIGNMENT) * ALIGNMENT
+
+    def allowed(name: str) -> list[str]:
+        if name in pinned or not recipe["size"]:
+            return [pinned.get(name) or start[name]]
+        kinds = grid.candidates(ggml, file.tensors[name].shape[0])
+        return [start[name], *(k for k in kinds if size(name, k) > size(name, start[name]))] if start else kinds
+
+    sizes = {name: {kind: size(name, kind) for kind in allowed(name)} for name in names}
+    cheapest = {name: min(kinds, key=kinds.__getitem__) for name, kinds in sizes.items()}
+    least = forecast.size_with(file, cheapest) + ALIGNMENT
+    if (spare := (recipe["size"] or least) - least) < 0:
+        raise UserError(
+            f"The recipe {name} allows {console.size(recipe['size'])}, and the smallest file that it can make is "
+            f"{console.size(least)} ({least} bytes).",
+            "Raise its size" + (", or drop its start or pins." if start or pinned else ", or use a stock IQ type."),
+        )
+    plans = {quant: forecast.plan(build, base, quant, with_imatrix=True).types for quant in PEERS}
+    peer = min(PEERS, key=lambda quant: abs(forecast.size_with(file, plans[quant]) - least - spare))
+
+    def time(name: str, kind: str) -> int:
+        """An embedding that is not also the output is only looked up. A type that is not ours to choose is left out."""
+        is_free = len(sizes[name]) == 1 or (name == EMBEDDING and OUTPUT in sizes)
+        return 0 if is_free else speed.picoseconds(kind, file.tensors[name].rows, file.tensors[name].shape[0])
+
+    times = {name: {kind: time(name, kind) for kind in kinds} for name, kinds in sizes.items()}
+    usual = sum(time(name, plans[peer][name]) for name in names)
+    limits = {
+        "budget": spare + sum(sizes[name][kind] for name, kind in cheapest.items()),
+        "time_budget": max(SLOWDOWN * usual, sum(times[name][kind] for name, kind in cheapest.items())),
+    }
+    files.write_json(output, {"peer": peer, **limits, "sizes": sizes, "times": times})

@@ -1,0 +1,30 @@
+"""Stage: answers "which file should I use?" as a page, as JSON and as a table for the console."""
+
+from pathlib import Path
+
+from ggufmake import files, paths
+from ggufmake.stages.report import findings, page, tables
+
+
+def run(
+    origin: Path,
+    gguf: list[Path],
+    stats: list[Path],
+    smoke: list[Path],
+    evaluation: list[Path],
+    speed: list[Path],
+    memory: Path,
+    imatrix: list[Path],
+    html: Path,
+    data: Path,
+    text: Path,
+) -> None:
+    """Write the report on a model's files."""
+    sources = [findings.Sources(*each) for each in zip(gguf, stats, smoke, evaluation, speed, strict=True)]
+    report = findings.gather(origin, sources, memory, imatrix[0] if imatrix else None)
+    files.write_text(html, page.render(report))
+    files.write_json(data, report)
+    files.write_text(
+        text,
+        f"{tables.for_console(report)}\nCharts, replies and checks: {paths.REPORT.format(model=report['model'])}\n",
+    )

@@ -1,0 +1,96 @@
+"""The table of figures and the words around it, which the page and the console share."""
+
+import math
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+from tabulate import tabulate
+
+from ggufmake import console
+from ggufmake.stages.imatrix import coverage
+
+Record = dict[str, Any]
+CONSOLE_WIDTH = 110
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    order: float | str
+    error: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.text} ±{self.error}" if self.error else self.text
+
+
+def estimate(figure: Record, scale: float = 1) -> Cell:
+    """With only the digits that its standard error supports."""
+    value, error = scale * figure["value"], scale * figure["error"]
+    places = min(6, max(0, -math.floor(math.log10(error / 3)))) if error > 0 else 2
+    return Cell(f"{value:.{places}f}", value, f"{error:.{places}f}")
+
+
+def row(entry: Record, text: str) -> dict[str, Cell]:
+    score, speed = entry["quality"][text], entry["speed"]
+    ties = ", ".join(score["within_noise_of"])
+    return {
+        "type": Cell(entry["type"], entry["type"]),
+        "size": Cell(console.size(entry["size"]), entry["size"]),
+        "bits per weight": Cell(f"{entry['bits_per_weight']:.2f}", entry["bits_per_weight"]),
+        "memory": Cell(console.size(entry["memory"]), entry["memory"]),
+        "mean KL": estimate(score["kl"]),
+        "99% KL": estimate(score["kl_99"]),
+        "perplexity": estimate(score["perplexity"]),
+        "same top token, %": estimate(score["same_top"], 100),
+        "prompt, tokens/s": estimate(speed["prompt"]),
+        "generation, tokens/s": estimate(speed["generation"]),
+        "within noise of": Cell(ties, ties),
+    }
+
+
+def describe_text(about: Record) -> str:
+    origin = f"from the start of {about['source']}" if about["source"] else "that the unquantized model wrote itself"
+    return (
+        f"{about['tokens']:,} tokens scored, in {about['passages']} passage{'s' * (about['passages'] > 1)} {origin}. "
+        f"The unquantized model's perplexity on them is {estimate(about['reference_perplexity'])}."
+    )
+
+
+def describe_costs(report: Record) -> str:
+    speeds, memory = [entry["speed"] for entry in report["files"]], report["memory"]
+    machines = sorted({f"{speed['threads']} threads of {speed['hardware']}" for speed in speeds})
+    return (
+        f"Memory is for a context of {memory['context']:,} tokens: the file, {console.size(memory['cache'])} of cache "
+        f"and {console.size(memory['buffers'])} of buffers. Speed is llama-bench's, for a prompt of "
+        f"{speeds[0]['prompt']['tokens']} tokens and a reply of {speeds[0]['generation']['tokens']}, on "
+        f"{' or '.join(machines)}.{' Speeds from different machines do not compare.' * (len(machines) > 1)} "
+        "Each ± is one standard error."
+    )
+
+
+def describe_imatrix(report: Record) -> str:
+    if not (record := report["imatrix"]):
+        return "No file here uses an importance matrix."
+    users = [entry["type"] for entry in report["files"] if entry["imatrix"]]
+    who = "every file" if len(users) == len(report["files"]) else ", ".join(users)
+    origin = f"from {record['corpus']['tokens']:,} tokens" if record["corpus"] else "which was supplied"
+    gaps = len(coverage.describe(record))
+    reach = f"missed {gaps} of {record['tensors']} tensors, in whole or in part" if gaps else "reached every tensor"
+    return f"The importance matrix {record['file']}, {origin}, guides {who}. Its text {reach}."
+
+
+def for_console(report: Record) -> str:
+    def wrapped(text: str) -> str:
+        return textwrap.fill(text, CONSOLE_WIDTH, break_on_hyphens=False)
+
+    advice, blocks = report["recommendation"], []
+    for name, about in report["texts"].items():
+        rows = [row(entry, name) for entry in report["files"]]
+        columns = [key for key in rows[0] if key != "bits per weight" and any(each[key].text for each in rows)]
+        headers = [textwrap.fill(column, 12) for column in columns]
+        table = tabulate([[str(each[key]) for key in columns] for each in rows], headers, disable_numparse=True)
+        blocks += [wrapped(f"{report['model']} on the text {name}: {describe_text(about)}"), table]
+    blocks.append(wrapped(f"{describe_costs(report)} {describe_imatrix(report)}"))
+    blocks.append("\n".join(map(wrapped, [f"Use {advice['type']}. {advice['reason']}", *advice["notes"]])))
+    return console.inert("\n\n".join(blocks) + "\n")

@@ -1,0 +1,1 @@
+"""The texts on which a model is calibrated and evaluated."""

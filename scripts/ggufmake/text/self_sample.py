@@ -1,0 +1,40 @@
+"""Text that a model writes itself. It needs no download, and is in the languages and formats that the model knows."""
+
+import itertools
+from pathlib import Path
+
+from ggufmake.llama import memory, template
+from ggufmake.llama.batches import BatchedModel, Passage
+from ggufmake.llama.build import Build
+from ggufmake.text.openings import Chat, Openings
+
+LONGEST = 192
+FEWEST_PASSAGES = 16
+MOST_AT_ONCE = 32
+# With this much attention cache, a 7B model at 16 bits runs in 16 GB.
+CACHE_BYTES = 1 << 30
+
+
+def _tokens(build: Build, model: BatchedModel, opening: str) -> list[int]:
+    if isinstance(opening, Chat):
+        try:
+            has_template = model.metadata("tokenizer.chat_template")
+            opening = template.render(build, model, [{"role": "user", "content": opening}]) if has_template else opening
+        except template.TemplateError as error:
+            print(f"The chat template failed, so this opening goes in as plain text: {error}")
+    return model.prompt_tokens(opening)
+
+
+def write(build: Build, gguf: Path, model: BatchedModel, openings: Openings, tokens: int, label: str) -> list[Passage]:
+    """Passages with about so many tokens after their openings."""
+    each, limit = min(LONGEST, max(16, tokens // FEWEST_PASSAGES)), model.context_length or 1 << 20
+    starts = [_tokens(build, model, opening)[-(limit // 2) :] for opening in openings.texts]
+    room = min(limit, max(map(len, starts)) + each)
+    cache = memory.overhead(build, gguf, room).cache
+    sequences = max(1, min(MOST_AT_ONCE, CACHE_BYTES // max(1, cache), -(-tokens // each)))
+    return model.write(itertools.cycle(starts), tokens, each, room, sequences, openings.seed, label)
+
+
+def spell(model: BatchedModel, passage: Passage) -> str:
+    """With its special tokens, and without a character that its end cuts in two."""
+    return b"".join(map(model.piece, passage.tokens)).decode(errors="ignore")
