@@ -41,6 +41,8 @@ evaluation:
 fast_encoders: true
 
 llama_cpp:
+  # Another llama.cpp than the pinned one: a source folder, or {git: URL, revision: REF}.
+  # source: ~/llama.cpp
   # Needs libopenblas-dev and pkg-config.
   openblas: false
   # For example [-DGGML_CUDA=ON] or [-DGGML_METAL=ON].

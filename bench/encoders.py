@@ -10,6 +10,7 @@ import numpy as np
 from tabulate import tabulate
 
 from ggufmake import encoders
+from ggufmake.llama.build import Build
 from ggufmake.llama.ggml import Ggml
 
 
@@ -27,7 +28,7 @@ def measure(library: Path, weights: np.ndarray) -> list[dict[str, Any]]:
 
     We read it as bf16. ggml is handed the same values already widened, which leaves that cost out of its time.
     """
-    ggml = Ggml(library)
+    ggml = Ggml(Build(), library)
     source = ggml.quantize("bf16", weights, None)
     rows = ggml.dequantize("bf16", source)
     imatrix = np.random.default_rng(0).lognormal(size=rows.shape[1:]).astype(np.float32)

@@ -17,10 +17,11 @@ from tabulate import tabulate
 import encoders
 import twin
 from ggufmake import files, paths
-from ggufmake.llama import fetch
-from ggufmake.llama.build import Build
+from ggufmake.llama import pin
+from ggufmake.llama.build import GGML_LIBRARY, Build
 from ggufmake.llama.ggml import Ggml
 from ggufmake.llama.gguf_file import GgufFile
+from ggufmake.llama.tree import PINNED
 from stock import THREADS, Stock
 from stopwatch import Cost, measure, time_until_logged
 
@@ -119,7 +120,7 @@ class Bench:
     def measuring(self) -> Iterator[Row]:
         """The steps behind a report. Stock's tools read the same text, at the same length."""
         text = self.folder / "text.txt"
-        shutil.copyfile(fetch.tree() / "docs" / "build.md", text)
+        shutil.copyfile(PINNED.folder / "docs" / "build.md", text)
         self.configure(evaluation={"effort": 0.25, "texts": {"text": str(text)}})
         parts = [paths.LLAMA_CPP.format(part=part) for part in ("imatrix", "bench")]
         self.ggufmake(self.target(paths.SUMMARY), *parts)
@@ -162,7 +163,7 @@ def cold_build(root: Path) -> Iterator[Row]:
     """Every part that a first quantized file needs, the template renderer of the checks included."""
     with tempfile.TemporaryDirectory(dir=root) as scratch:
         Path(scratch, "cache").mkdir()
-        Path(scratch, "cache", fetch.package().name).symlink_to(fetch.package())
+        Path(scratch, "cache", pin.package().name).symlink_to(pin.package())
         parts = [paths.LLAMA_CPP.format(part=part) for part in ("library", "template", "quantize")]
         ours = measure(["ggufmake", *parts], Path(scratch), GGUFMAKE_CACHE=f"{scratch}/cache")
     yield "cold llama.cpp build", Stock(root / "stock").build_from_cold(), ours
@@ -177,9 +178,9 @@ def dry_run(root: Path) -> Iterator[Row]:
 
 def race_encoders(bench: Bench) -> None:
     bench.ggufmake(bench.target(paths.BASE))
-    library = bench.stock.program("llama-quantize").with_name(Build().ggml_library().name)
-    rows = GgufFile(bench.base, library).data("blk.7.ffn_down.weight")
-    weights = np.resize(Ggml(library).dequantize("bf16", rows), (512, 2048))
+    library = bench.stock.program("llama-quantize").with_name(GGML_LIBRARY)
+    rows = GgufFile(bench.base, Build()).data("blk.7.ffn_down.weight")
+    weights = np.resize(Ggml(Build()).dequantize("bf16", rows), (512, 2048))
     print(encoders.table(encoders.measure(library, weights)), flush=True)
 
 

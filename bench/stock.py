@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from ggufmake.llama import fetch
+from ggufmake.llama.tree import PINNED
 from stopwatch import Cost, measure
 
 THREADS = str(os.cpu_count())
@@ -20,7 +20,7 @@ class Stock:
     def build_from_cold(self) -> Cost:
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir(parents=True)
-        configuring = measure(["cmake", "-S", fetch.tree(), "-B", ".", "-GNinja", *OPTIONS], self._folder)
+        configuring = measure(["cmake", "-S", PINNED.folder, "-B", ".", "-GNinja", *OPTIONS], self._folder)
         cost = self._compile("llama-quantize")
         cost.seconds += configuring.seconds
         return cost
@@ -39,7 +39,7 @@ class Stock:
         return measure([self.program(name), *arguments, "-t", THREADS], self._folder)
 
     def convert(self, snapshot: Path, target: Path) -> Cost:
-        script = fetch.tree() / "convert_hf_to_gguf.py"
+        script = PINNED.folder / "convert_hf_to_gguf.py"
         return measure([sys.executable, script, snapshot, "--outtype", "bf16", "--outfile", target], target.parent)
 
     def quantize(self, source: Path, target: Path, quant: str) -> Cost:

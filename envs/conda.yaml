@@ -22,6 +22,7 @@ dependencies:
       - protobuf>=5
       - psutil>=6
       - pyarrow>=17
+      - pycparser>=2.22
       - pydantic>=2.10,<3
       - pyyaml>=6
       - safetensors>=0.8

@@ -42,6 +42,7 @@ rule download:
         **sizing.resources("download"),
     params:
         source=plan.model_source.location,
+        llama_cpp=plan.llama_cpp_as_means,
     shell:
         "{JOB} download:run --log {log:q} --source={params.source:q} --revision {input.revision:q}"
-        " --output {output:q}"
+        " --llama_cpp {params.llama_cpp:q} --output {output:q}"

@@ -4,7 +4,7 @@ def llama_cpp_parts(*parts):
 
 
 rule fetch_llama_cpp:
-    """Fetch the pinned source."""
+    """Have the source ready in the cache."""
     output:
         paths.LLAMA_CPP.format(part="source"),
     log:
@@ -17,8 +17,10 @@ rule fetch_llama_cpp:
     threads: 1
     resources:
         mem_mb=500,
+    params:
+        llama_cpp=plan.llama_cpp,
     shell:
-        "{JOB} llama_cpp:fetch_source --log {log:q} --output {output:q}"
+        "{JOB} llama_cpp:fetch_source --log {log:q} --llama_cpp {params.llama_cpp:q} --output {output:q}"
 
 
 rule build_llama_cpp:

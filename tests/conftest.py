@@ -5,6 +5,7 @@ import pytest
 import tiny_models
 from ggufmake import paths
 from ggufmake.llama.build import Build
+from ggufmake.llama.ggml import Ggml
 from stand_in_hub import StandInHub
 from workfolder import WorkFolder
 
@@ -15,8 +16,8 @@ def build():
 
 
 @pytest.fixture(scope="session")
-def ggml_library(build):
-    return build.ggml_library()
+def ggml(build):
+    return Ggml(build)
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ import pytest
 
 from ggufmake.errors import UserError
 from ggufmake.llama.build import Build
-from ggufmake.llama.runtime import Model, bindings
+from ggufmake.llama.runtime import Model
 from ggufmake.stages import adapter as adapter_stage
 from ggufmake.stages import download, pad_vocab, smoke
 from ggufmake.stages.convert import convert
@@ -26,7 +26,7 @@ SETTINGS = {"accept": [], "stop_tokens": None, "chat_template": None}
 
 def forked(function):
     """Returns what the function does in a child, or raises its UserError."""
-    bindings(Build().bin("library"))
+    Build().bin("library")
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def child():
@@ -70,15 +70,15 @@ class Built:
             os.chdir(self.folder)
             if sabotage:
                 sabotage()
-            download.run(str(self.source), [], self.snapshot)
+            download.run(str(self.source), [], Build(), self.snapshot)
             record = self.folder / "adapter.json"
             if adapter:
                 download.adapter(str(adapter), [], record)
             merged, tokens = [record] if adapter and merge else [], (self.vocab, self.tokenizer)
             pad_vocab.run(self.snapshot, merged, *tokens)
-            convert.run(name, self.snapshot, merged, *tokens, SETTINGS | settings, {}, 1, self.gguf)
+            convert.run(name, self.snapshot, merged, *tokens, SETTINGS | settings, Build(threads=1), self.gguf)
             if adapter and not merge:
-                adapter_stage.run(self.snapshot, record, *tokens, self.gguf, {}, 1, self.lora)
+                adapter_stage.run(self.snapshot, record, *tokens, self.gguf, Build(threads=1), self.lora)
 
         forked(stages)
         return self
@@ -97,7 +97,7 @@ class Built:
             yield model
 
     def smoke(self, *prompts):
-        smoke.run(self.gguf, [smoke.DEFAULT | prompt for prompt in prompts], {}, 1, self.folder / "smoke.json")
+        smoke.run(self.gguf, list(prompts), Build(threads=1), self.folder / "smoke.json")
         return json.loads((self.folder / "smoke.json").read_text())
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from ggufmake import config
+from ggufmake.driver import configuring
 from ggufmake.errors import UserError
 from tiny_models import ALIAS_BOMB
 
@@ -12,7 +13,7 @@ def load(tmp_path):
     def loaded(content):
         path = tmp_path / "my 設定.yaml"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return config.load([path])
+        return configuring.load([path])
 
     return loaded
 
@@ -95,7 +96,7 @@ def test_a_misspelt_target_gets_the_nearest_name(work, target, message):
 
 def test_init_writes_a_config_that_loads_and_never_overwrites(work):
     work.make("init")
-    assert config.load([work / "config.yaml"]) == config.load([config.SHIPPED])
+    assert configuring.load([work / "config.yaml"]) == configuring.load([config.SHIPPED])
     assert "already exists" in work.refuse("init")
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 import tiny_models
-from ggufmake import config, paths
-from ggufmake.driver import disk
+from ggufmake import paths
+from ggufmake.driver import configuring, disk
 from ggufmake.driver.step import Step
 from ggufmake.errors import UserError
 
@@ -33,7 +33,7 @@ def fits(work, build, monkeypatch):
         steps = [Step(rule, wildcards, [pattern.format(**wildcards)]) for rule, pattern in rules.items()]
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
         try:
-            disk.require_space(config.Config(models={"m": str(source)}), steps, 1)
+            disk.require_space(configuring.validated({"models": {"m": str(source)}}, "a test"), steps, 1)
         except UserError as error:
             assert "unquantized files" in str(error)
             return False

@@ -11,14 +11,10 @@ import pytest
 from ggufmake import encoders
 from ggufmake.encoders.hard_rows import hard_importance, hard_rows
 from ggufmake.llama.ggml import Ggml
+from ggufmake.stages.quantize import certification
 
 every_type = pytest.mark.parametrize("name", sorted(encoders.TYPES))
 every_source = pytest.mark.parametrize("source", ["bf16", "f16", "f32"])
-
-
-@pytest.fixture(scope="module")
-def ggml(ggml_library):
-    return Ggml(ggml_library)
 
 
 def normal(*shape):
@@ -98,15 +94,15 @@ def test_arrays_that_do_not_fit_are_refused():
 
 
 @pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
-def test_a_ggml_that_differs_by_one_bit_is_noticed(ggml, ggml_library, weighted):
+def test_a_ggml_that_differs_by_one_bit_is_noticed(ggml, build, weighted):
     class Drifted(Ggml):
         def quantize(self, name, rows, importance=None):
             data = super().quantize(name, rows, importance)
             data[-1, -1] ^= (importance is not None) == weighted
             return data
 
-    assert encoders.agrees_with(ggml, "q5_K")
-    assert not encoders.agrees_with(Drifted(ggml_library), "q5_K")
+    assert certification.agrees_with(ggml, "q5_K")
+    assert not certification.agrees_with(Drifted(build), "q5_K")
 
 
 @every_source
@@ -140,23 +136,27 @@ def test_ggml_refuses_what_would_crash_it(ggml):
 CHECK = """
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from ggufmake import encoders
+from pathlib import Path
+from ggufmake.llama.build import Build
 from ggufmake.llama.ggml import Ggml
-ggml = Ggml(sys.argv[1])
+from ggufmake.stages.quantize import certification
+build = Build()
+build.__dict__["folder"] = Path(sys.argv[1])  # in the real cache
+ggml = Ggml(build)
 with ThreadPoolExecutor(2) as pool:
-    assert all(pool.map(lambda name: encoders.agrees_with(ggml, name), sys.argv[2:]))
+    assert all(pool.map(lambda name: certification.agrees_with(ggml, name), sys.argv[2:]))
 print("compiled" if "ggufmake.encoders.kernels" in sys.modules else "loaded")
 """
 
 
 @pytest.fixture
-def fresh_process(ggml_library, tmp_path):
+def fresh_process(build, ggml, tmp_path):
     """Checks some types in a new process, on a copy of the package, and tells whether it had to compile."""
     shutil.copytree(Path(encoders.__file__).parents[1], tmp_path / "ggufmake")
 
     def run(*names, **variables):
         variables = {**os.environ, "PYTHONPATH": str(tmp_path), "GGUFMAKE_CACHE": str(tmp_path / "cache"), **variables}
-        command = [sys.executable, "-c", CHECK, str(ggml_library), *names]
+        command = [sys.executable, "-c", CHECK, str(build.folder), *names]
         return subprocess.check_output(command, env=variables, cwd=tmp_path, text=True).strip()
 
     return run

@@ -10,6 +10,7 @@ from datasets_on_disk import as_parquet
 from ggufmake import files
 from ggufmake.errors import UserError
 from ggufmake.llama import memory
+from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model, transcript
 from ggufmake.stages.evaluate import comparison, passages, reference, score, statistics
 from stand_in_hub import Handler, StandInHub
@@ -20,9 +21,9 @@ TEXT = "<|im_end|> is only words here. " + " ".join(tiny_models.corpus()).replac
 
 
 def evaluate(base, file, location, effort, folder):
-    passages.run(base, str(location), effort, {}, 2, folder / "passages.json")
-    reference.run(base, folder / "passages.json", {}, 2, folder / "reference.bin")
-    score.run(file, folder / "passages.json", folder / "reference.bin", {}, 2, folder / "score.json")
+    passages.run(base, str(location), effort, Build(threads=2), folder / "passages.json")
+    reference.run(base, folder / "passages.json", Build(threads=2), folder / "reference.bin")
+    score.run(file, folder / "passages.json", folder / "reference.bin", Build(threads=2), folder / "score.json")
     return files.read_json(folder / "score.json")
 
 
@@ -60,7 +61,13 @@ def test_the_unquantized_file_is_no_distance_from_itself(_converted, tmp_path):
     with (tmp_path / "reference.bin").open("r+b") as file:
         file.truncate(5000)
     with pytest.raises(UserError, match="cut short"):
-        score.run(_converted / FILE, tmp_path / "passages.json", tmp_path / "reference.bin", {}, 2, tmp_path / "out")
+        score.run(
+            _converted / FILE,
+            tmp_path / "passages.json",
+            tmp_path / "reference.bin",
+            Build(threads=2),
+            tmp_path / "out",
+        )
 
 
 def test_a_large_vocabulary_keeps_little_and_loses_no_divergence():
@@ -115,7 +122,7 @@ def test_the_simulated_memory_is_what_llama_cpp_really_allocates(_converted, bui
 def test_an_embedding_model_is_sent_to_the_summary(_converted, tmp_path):
     base = gguf_variants.embedder(_converted / BASE, tmp_path / "embedder.gguf")
     with pytest.raises(UserError, match=r"(?s)embedding model.*models/reports/tiny/summary\.txt"):
-        passages.run(base, "", 1, {}, 2, tmp_path / "passages.json")
+        passages.run(base, "", 1, Build(threads=2), tmp_path / "passages.json")
 
 
 def test_a_short_text_is_used_whole_and_a_tiny_one_is_refused(_converted, build, tmp_path):

@@ -10,6 +10,7 @@ import tiny_models
 from ggufmake import files
 from ggufmake.errors import UserError
 from ggufmake.llama.batches import BatchedModel
+from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model
 from ggufmake.stages.evaluate import passages
 from ggufmake.stages.imatrix import corpus, coverage, imatrix
@@ -37,8 +38,8 @@ def own_text(tmp_path):
 
 
 def calibrate(base, text, folder):
-    corpus.run(base, str(text), 512, {}, 2, folder / "corpus.txt")
-    imatrix.run(base, folder / "corpus.txt", {}, 2, folder / "imatrix.gguf", folder / "record.json")
+    corpus.run(base, str(text), 512, Build(threads=2), folder / "corpus.txt")
+    imatrix.run(base, folder / "corpus.txt", Build(threads=2), folder / "imatrix.gguf", folder / "record.json")
     return files.read_json(folder / "record.json")
 
 
@@ -76,7 +77,7 @@ def test_a_kept_copy_of_the_imatrix_gives_the_same_bytes(calibrated, built, tmp_
 
 
 def test_the_corpus_is_seeded_varied_and_goes_through_the_chat_template(calibrated, tmp_path):
-    corpus.run(calibrated / BASE, "", 1024, {}, 1, tmp_path / "again.txt")
+    corpus.run(calibrated / BASE, "", 1024, Build(threads=1), tmp_path / "again.txt")
     text = (calibrated / CORPUS).read_bytes().decode()
     assert (tmp_path / "again.txt").read_bytes().decode() == text
     assert "<|im_start|>user\nExplain how vaccines train the immune system.<|im_end|>\n<|im_start|>assistant\n" in text
@@ -171,7 +172,7 @@ def test_another_models_imatrix_is_refused(calibrated, build, tmp_path):
 def test_an_embedding_model_is_calibrated_on_the_users_text_and_asks_for_one(calibrated, own_text, tmp_path):
     base = gguf_variants.embedder(calibrated / BASE, tmp_path / "embedder.gguf")
     with pytest.raises(UserError, match=r"(?s)embedding model.*calibration_text"):
-        corpus.run(base, "", 512, {}, 2, tmp_path / "corpus.txt")
+        corpus.run(base, "", 512, Build(threads=2), tmp_path / "corpus.txt")
     assert calibrate(base, own_text, tmp_path)["unreached_tensors"] == []
 
 
@@ -180,4 +181,4 @@ def test_a_missing_or_tiny_calibration_text_is_refused(built):
     assert "The text notes.txt is not a file" in built.refuse(NEEDY, "--dry-run")
     (built / "notes.txt").write_text("Too short.")
     with pytest.raises(UserError, match="has only"):
-        corpus.run(built / BASE, str(built / "notes.txt"), 512, {}, 2, built / CORPUS)
+        corpus.run(built / BASE, str(built / "notes.txt"), 512, Build(threads=2), built / CORPUS)

@@ -8,7 +8,7 @@ import yaml
 
 import tiny_models
 from ggufmake import paths
-from ggufmake.llama import fetch
+from ggufmake.llama import pin
 from workfolder import WorkFolder
 
 
@@ -36,7 +36,7 @@ def test_a_wheel_runs_the_job_with_no_config_among_awkward_paths(tmp_path):
 
 def test_a_missing_compiler_gets_a_message_that_says_what_to_install(work, tmp_path):
     (tmp_path / "cache").mkdir()
-    (tmp_path / "cache" / fetch.package().name).symlink_to(fetch.package())
+    (tmp_path / "cache" / pin.package().name).symlink_to(pin.package())
     work.env |= {"GGUFMAKE_CACHE": str(tmp_path / "cache"), "CXX": "no-such-compiler"}
     assert "apt install build-essential" in work.refuse(paths.LLAMA_CPP.format(part="library"))
 

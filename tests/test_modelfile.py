@@ -12,8 +12,9 @@ import pytest
 
 import tiny_models
 from ggufmake import config
-from ggufmake.llama import fetch, server, template
+from ggufmake.llama import server, template
 from ggufmake.llama.runtime import Model
+from ggufmake.llama.tree import PINNED
 from ggufmake.stages.publish import go_template, modelfile
 
 AWKWARD = (
@@ -24,7 +25,7 @@ NUMBERED = "{% for m in messages %}{{ loop.index }}. {{ m['content'] }}{% endfor
 
 
 def shipped_with_llama_cpp(name):
-    return (fetch.tree() / "models" / "templates" / f"{name}.jinja").read_text()
+    return (PINNED.folder / "models" / "templates" / f"{name}.jinja").read_text()
 
 
 TEMPLATES = {

@@ -5,13 +5,14 @@ import pytest
 import gguf_variants
 from ggufmake.commands import pick
 from ggufmake.commands import type_search as search
+from ggufmake.driver.disk import ROUGH_BITS
 from ggufmake.errors import UserError
-from ggufmake.llama import forecast, memory, pin
+from ggufmake.llama import forecast, memory
 from imatrices import write_imatrix
 from measurements import entry
 
 BASE = "models/gguf/tiny.gguf"
-SIZES = {quant: pin.TYPES[quant] for quant in search.TYPES}
+SIZES = {quant: ROUGH_BITS[quant] for quant in search.TYPES}
 
 
 class Trials(list):

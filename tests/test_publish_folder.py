@@ -10,7 +10,7 @@ import yaml
 
 from ggufmake import files
 from ggufmake.errors import UserError
-from ggufmake.llama import splitter
+from ggufmake.llama import imatrix_file, splitter
 from ggufmake.llama.gguf_file import GgufFile
 from ggufmake.llama.runtime import Model
 from ggufmake.stages.publish import parts, privacy
@@ -88,7 +88,7 @@ def test_the_folder_follows_the_config_and_survives_a_failed_rebuild(built):
 
 @pytest.mark.parametrize("limit", [1_000_000, 1_010_000, 2_000_000, 3_000_000])
 def test_parts_keep_to_the_size_and_give_the_whole_files_logits(build, _converted, tmp_path, limit):
-    whole = GgufFile(_converted / "models/gguf/tiny.gguf", build.ggml_library())
+    whole = GgufFile(_converted / "models/gguf/tiny.gguf", build)
     written = splitter.split(build, whole, limit, tmp_path)
     assert len(written) > 1 and max(path.stat().st_size for path in written) <= limit
     with Model(build, whole.path) as one, Model(build, written[0]) as other:
@@ -96,7 +96,7 @@ def test_parts_keep_to_the_size_and_give_the_whole_files_logits(build, _converte
 
 
 def test_a_part_with_a_wrong_byte_is_caught(build, _converted, tmp_path):
-    whole = GgufFile(_converted / "models/gguf/tiny.gguf", build.ggml_library())
+    whole = GgufFile(_converted / "models/gguf/tiny.gguf", build)
     written = splitter.split(build, whole, 2_000_000, tmp_path)
     parts.check(build, whole, written, 2_000_000)
     data = written[-1].read_bytes()
@@ -129,19 +129,19 @@ def test_a_manifest_loses_its_paths_and_keeps_the_models_text():
     record = {
         "adapter": {"source": "../secret project/lora/", "commit": None},
         "source": {"source": "owner/model", "commit": "abc"},
-        "llama_cpp": {"cmake_options": ["-DCMAKE_C_COMPILER=/opt/me/bin/gcc"]},
+        "llama_cpp": {"source": "/my work/fork", "cmake_options": ["-DCMAKE_C_COMPILER=/opt/me/bin/gcc"]},
         "settings": {"chat_template": "Files are in /mnt/data/x"},
     }
     changed = {
         "adapter": {"source": "lora", "commit": None},
-        "llama_cpp": {"cmake_options": ["-DCMAKE_C_COMPILER=gcc"]},
+        "llama_cpp": {"source": "fork", "cmake_options": ["-DCMAKE_C_COMPILER=gcc"]},
     }
     assert privacy.public(record) == record | changed
 
 
 def test_an_imatrix_in_the_older_format_loses_its_path_too():
     body = struct.pack("<iii", 0, 5, 14)
-    assert privacy.public_imatrix(body + b"/home/me/a.txt") == body + b"/////////a.txt"
+    assert imatrix_file.without_folders(body + b"/home/me/a.txt") == body + b"/////////a.txt"
 
 
 def test_a_private_path_that_remains_stops_the_build(tmp_path, monkeypatch):

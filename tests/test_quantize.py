@@ -8,7 +8,8 @@ import pytest
 from ggufmake import encoders, files
 from ggufmake.errors import UserError
 from ggufmake.llama import pin
-from ggufmake.stages.quantize import quantize
+from ggufmake.llama.build import Build
+from ggufmake.stages.quantize import certification, quantize
 from imatrices import write_imatrix
 
 BASE = "models/gguf/tiny.gguf"
@@ -25,7 +26,7 @@ def ours(built, monkeypatch):
 
     def make(quant, imatrix=None, fast=True):
         output = built / f"models/gguf/tiny-{quant}.gguf"
-        quantize.run(built / BASE, quant, [], str(imatrix or ""), fast, True, {}, 2, output)
+        quantize.run(built / BASE, quant, [], str(imatrix or ""), fast, True, Build(threads=2), output)
         record = files.read_json(output.with_suffix(".json"))
         assert record["sha256"] == files.sha256(output)
         return record
@@ -97,8 +98,8 @@ def test_where_an_encoder_differs_ggml_does_the_work(built, ours, stock, monkeyp
 
         monkeypatch.setattr(encoders, "encode", wrong)
     else:
-        monkeypatch.setattr("ggufmake.stages.quantize.staging._verdicts", lambda: built / "verdicts")
-        monkeypatch.setattr(encoders, "agrees_with", lambda _, kind: kind != "q4_0")
+        monkeypatch.setattr("ggufmake.stages.quantize.certification._verdicts", lambda: built / "verdicts")
+        monkeypatch.setattr(certification, "agrees_with", lambda _, kind: kind != "q4_0")
     record = ours("q4_0")
     assert record["sha256"] == stock("q4_0")
     assert record["work"]["encoded"] == 1  # the output layer, at q6_K
@@ -121,10 +122,12 @@ def test_our_table_of_types_is_llama_quantizes(built, build):
         for line in usage.partition("quantization types")[2].splitlines()
         if " : " in line
     }
-    assert listed == set(pin.TYPES)
+    assert listed == set(pin.TYPES.files)
     dry_run = [build.quantizer(), "--dry-run", built / BASE]
-    said = {quant: subprocess.run([*dry_run, quant], capture_output=True, text=True).stderr for quant in pin.TYPES}
-    assert {quant for quant in said if "will require an imatrix" in said[quant]} == pin.NEED_IMATRIX
+    said = {
+        quant: subprocess.run([*dry_run, quant], capture_output=True, text=True).stderr for quant in pin.TYPES.files
+    }
+    assert {quant for quant in said if "will require an imatrix" in said[quant]} == {*pin.TYPES.need_imatrix}
 
 
 def test_the_users_own_llama_cpp_does_the_quantizing(built, build, stock, tmp_path):

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 import families
 import stages
 from ggufmake.llama import converter
+from ggufmake.llama.tree import PINNED
 from ggufmake.stages.convert.checks import logits
 
 
@@ -53,13 +54,13 @@ def test_a_right_conversion_is_well_within_the_tolerance_and_answers(smol):
 
 def wrong_rope_base():
     """The default that llama.cpp would assume, in place of the model's 100000."""
-    writer = converter.import_converter()[1].GGUFWriter
+    writer = converter.import_converter(PINNED)[1].GGUFWriter
     stock = writer.add_rope_freq_base
     writer.add_rope_freq_base = lambda self, _: stock(self, 10000.0)
 
 
 def no_permutation():
-    converter.import_converter()
+    converter.import_converter(PINNED)
     importlib.import_module("conversion.llama").LlamaModel.undo_permute = False
 
 

@@ -12,12 +12,14 @@ import torch
 import families
 import stages
 from ggufmake import config, encoders, files
+from ggufmake.driver import configuring
 from ggufmake.errors import UserError
-from ggufmake.llama.ggml import Ggml
+from ggufmake.llama import pin
+from ggufmake.llama.build import Build
 from ggufmake.llama.gguf_file import GgufFile
-from ggufmake.stages.recipe import allocation, appraisal, grid, options, rounding, rows, sensitivity, speed, tune
-from ggufmake.stages.recipe.draft import Desk, Draft
-from ggufmake.stages.recipe.findings import Findings
+from ggufmake.stages.recipe import allocation, fisher, gptq, grid, options, row_feedback, sensitivity, speed, tune
+from ggufmake.stages.recipe.checkpoints import Checkpoints, Draft
+from ggufmake.stages.recipe.costs import Sensitivities
 from known_families import saved
 from tiny_models import corpus
 from workfolder import WorkFolder, rules_in
@@ -25,13 +27,8 @@ from workfolder import WorkFolder, rules_in
 STOCK, TUNED = "models/gguf/tiny-q4_k_m.gguf", "models/gguf/tiny-best.gguf"
 
 
-@pytest.fixture(scope="module")
-def ggml(ggml_library):
-    return Ggml(ggml_library)
-
-
 def uncorrelated(energy):
-    return rounding.Metric(energy.diag(), 0 * energy, 10**9)
+    return gptq.Hessian(energy.diag(), 0 * energy, 10**9)
 
 
 @pytest.mark.parametrize("kind", sorted(encoders.TYPES))
@@ -41,7 +38,7 @@ def test_the_rounded_values_are_what_ggml_reads(kind, ggml):
     weights[0], weights[1], weights[2, :256], weights[3, 7] = 0, 0.25, 0, 500
     weights[4:8] *= torch.tensor([[1e-30], [1e-6], [1e-3], [1e3]])
     weights[8], weights[9], inputs[:, 5] = weights[8].abs(), -weights[9].abs(), 0
-    data, errors = rounding.quantize(ggml, kind, weights, rounding.Metric(inputs.T @ inputs, inputs[0] * 0, 300))
+    data, errors = gptq.quantize(ggml, kind, weights, gptq.Hessian(inputs.T @ inputs, inputs[0] * 0, 300))
     assert torch.equal(weights - torch.from_numpy(ggml.dequantize(kind, data)), errors)
     assert torch.all(errors[6:].norm(dim=1) < 0.6 * weights[6:].norm(dim=1)) and not errors[0].any()
 
@@ -51,13 +48,13 @@ def test_the_search_for_scales_is_better_than_ggmls(kind, ggml):
     random = torch.Generator().manual_seed(2)
     weights, energy = torch.randn(128, 512, generator=random), torch.randn(512, generator=random).exp()
     theirs = weights - torch.from_numpy(ggml.dequantize(kind, ggml.quantize(kind, weights.numpy(), energy.numpy())))
-    ours = rounding.quantize(ggml, kind, weights, uncorrelated(energy))[1]
+    ours = gptq.quantize(ggml, kind, weights, uncorrelated(energy))[1]
     assert (ours.square() @ energy).sum() < (theirs.square() @ energy).sum()
 
 
 def test_a_width_that_fits_no_block_is_kept_at_16_bits(ggml):
     weights = torch.arange(120.0).view(3, 40)
-    assert not rounding.quantize(ggml, "f16", weights, uncorrelated(torch.ones(40)))[1].any()
+    assert not gptq.quantize(ggml, "f16", weights, uncorrelated(torch.ones(40)))[1].any()
 
 
 @pytest.mark.parametrize("height", [96, 256])
@@ -65,11 +62,13 @@ def test_rows_make_up_for_each_other_as_far_as_foreseen(height, ggml):
     random = torch.Generator().manual_seed(3)
     mixing, weights = torch.randn(4, height, generator=random), torch.randn(height, 256, generator=random)
     seen, unseen = torch.randn(2, 2048, 4, generator=random) @ mixing + torch.randn(2, 2048, height, generator=random)
-    relay = rows.Relay.fit(rows.moments(seen, torch.ones(len(seen))))
-    quantize = partial(rounding.quantize, ggml, "q5_K", metric=uncorrelated(torch.ones(256)))
+    relay = row_feedback.RowFeedback.fit(row_feedback.output_fisher(seen, torch.ones(len(seen))))
+    quantize = partial(gptq.quantize, ggml, "q5_K", hessian=uncorrelated(torch.ones(256)))
     relayed = weights - torch.from_numpy(ggml.dequantize("q5_K", relay.quantize(weights, quantize)))
     left = (unseen @ relayed).square().sum() / (unseen @ quantize(weights)[1]).square().sum()
-    assert left < 0.6 and left == pytest.approx(relay.exposure(rows.moments(unseen, torch.ones(len(seen)))), rel=0.15)
+    assert left < 0.6 and left == pytest.approx(
+        relay.remaining_cost(row_feedback.output_fisher(unseen, torch.ones(len(seen)))), rel=0.15
+    )
 
 
 @pytest.mark.parametrize("kind", ["q3_K", "q4_K", "iq4_nl", "q5_1", "q8_0"])
@@ -77,13 +76,13 @@ def test_compensation_lowers_the_error_on_inputs_that_it_has_not_seen(kind, ggml
     random = torch.Generator().manual_seed(0)
     mixing, weights = torch.randn(40, 512, generator=random), torch.randn(64, 512, generator=random)
     seen, unseen = torch.randn(2, 4096, 40, generator=random) @ mixing + torch.randn(2, 4096, 512, generator=random)
-    metric = rounding.Metric(seen.T @ seen / len(seen), seen.mean(dim=0), len(seen))
+    hessian = gptq.Hessian(seen.T @ seen / len(seen), seen.mean(dim=0), len(seen))
 
     def error(data):
         return (unseen @ (torch.from_numpy(ggml.dequantize(kind, data)) - weights).T).square().mean()
 
-    plain = grid.encode(ggml, kind, weights.numpy(), metric.energy.numpy())
-    assert error(rounding.quantize(ggml, kind, weights, metric)[0]) < 0.5 * error(plain)
+    plain = grid.encode(ggml, kind, weights.numpy(), hessian.diagonal.numpy())
+    assert error(gptq.quantize(ggml, kind, weights, hessian)[0]) < 0.5 * error(plain)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -129,15 +128,15 @@ def test_an_odd_vocabulary_loses_the_speed_of_interleaved_rows():
 
 
 def tuned_without_snakemake(built, **recipe):
-    recipe = config.Recipe(**recipe).model_dump(mode="json")
+    recipe = config.validated(config.Recipe, recipe, "a test", pin.TYPES).model_dump(mode="json")
     text, costs, allowed, file = (built.folder / name for name in ("text.txt", "costs", "options", "model-best.gguf"))
     text.write_text(" ".join(corpus()[:80]).replace("\0", "")[:3000])
 
     def run():
         os.chdir(built.folder)
-        options.run(built.gguf, "best", recipe, {}, allowed)
-        sensitivity.run(built.snapshot, [], built.gguf, text, {}, 1, costs)
-        tune.run(built.snapshot, [], built.gguf, text, costs, allowed, "best", recipe, {}, 1, file)
+        options.run(built.gguf, "best", recipe, Build(), allowed)
+        sensitivity.run(built.snapshot, [], built.gguf, text, Build(threads=1), costs)
+        tune.run(built.snapshot, [], built.gguf, text, costs, allowed, "best", recipe, Build(threads=1), file)
 
     stages.forked(run)
     return file
@@ -175,11 +174,11 @@ def test_a_recipe_fits_its_size_and_takes_its_place_in_the_report(tuned):
     assert 0.5 < tuned.json("models/gguf/tiny-best.json")["recipe"]["estimated_kl"] / ours < 2
 
 
-def test_another_recipe_measures_nothing_again_and_keeps_its_start_and_pins(tuned, tmp_path, ggml_library):
+def test_another_recipe_measures_nothing_again_and_keeps_its_start_and_pins(tuned, tmp_path, build):
     work = tuned.copy(tmp_path / "work")
     work.configure_model(recipes={"best": {"start": "Q4_K_M", "pin": {"blk.1.ffn_*": "IQ2_XXS", "output": "f16"}}})
     assert rules_in(work.make(TUNED)) == {"recipe_options", "tune"}
-    ours, stock = (GgufFile(work / path, ggml_library).tensors for path in (TUNED, STOCK))
+    ours, stock = (GgufFile(work / path, build).tensors for path in (TUNED, STOCK))
     changed = {name: tensor.type for name, tensor in ours.items() if tensor.type != stock[name].type}
     assert work.json("models/gguf/tiny-best.json")["tensors"]["output.weight"].startswith("f16 ")
     assert changed == {"output.weight": "f16"} | {
@@ -235,7 +234,7 @@ def test_a_published_recipe_rebuilds_to_the_same_bytes(tuned, tiny, tmp_path):
 )
 def test_a_mistaken_recipe_is_named(recipes, message):
     with pytest.raises(UserError, match=message):
-        config.load([config.SHIPPED], {"models": {"m": {"source": "a/b", "recipes": recipes}}, "quants": ["best"]})
+        configuring.load([config.SHIPPED], {"models": {"m": {"source": "a/b", "recipes": recipes}}, "quants": ["best"]})
 
 
 def test_a_type_that_would_overflow_on_huge_activations_is_not_chosen(tmp_path, build):
@@ -244,8 +243,8 @@ def test_a_type_that_would_overflow_on_huge_activations_is_not_chosen(tmp_path, 
         weights["model.layers.0.post_attention_layernorm.weight"] *= 1000
     built = stages.build(source)
     file = tuned_without_snakemake(built, size="1GB")
-    costs = Findings.read(built.folder / "costs").costs
-    assert costs["blk.0.ffn_down.weight"]["f16"] == appraisal.RUIN > 1000 * costs["blk.1.ffn_down.weight"]["f16"]
+    costs = Sensitivities.read(built.folder / "costs").costs
+    assert costs["blk.0.ffn_down.weight"]["f16"] == fisher.RUINOUS_COST > 1000 * costs["blk.1.ffn_down.weight"]["f16"]
     with stages.Model(build, file) as model:
         assert np.isfinite(model.outputs(list(range(40, 64)))).all()
 
@@ -258,15 +257,15 @@ def test_an_embedding_pays_for_rounded_activations_only_where_it_is_also_the_hea
         weights["model.embed_tokens.weight" if tied else "lm_head.weight"][:, 0] = 0
     built = stages.build(source)
     tuned_without_snakemake(built, size="1GB")
-    costs = Findings.read(built.folder / "costs").costs["token_embd.weight"]
+    costs = Sensitivities.read(built.folder / "costs").costs["token_embd.weight"]
     assert (costs["q6_K"] > costs["q5_0"]) == tied
 
 
-def test_a_draft_whose_file_was_deleted_starts_again(tuned, tmp_path, ggml_library):
-    base = GgufFile(tuned / "models/gguf/tiny.gguf", ggml_library)
+def test_a_draft_whose_file_was_deleted_starts_again(tuned, tmp_path, build):
+    base = GgufFile(tuned / "models/gguf/tiny.gguf", build)
 
     def opened():
-        return Draft(Desk(tmp_path / "desk", "key"), base, {})
+        return Draft(Checkpoints(tmp_path / "desk", "key"), base, {})
 
     draft = opened()
     draft.write("output.weight", base.data("output.weight"))

@@ -57,21 +57,21 @@ def as_shards(source):
 
 
 @pytest.mark.parametrize(("stored", "kind"), [(torch.bfloat16, "bf16"), (torch.float16, "f16"), (torch.float32, "f32")])
-def test_the_unquantized_file_keeps_every_bit(stored, kind, tmp_path, ggml_library):
+def test_the_unquantized_file_keeps_every_bit(stored, kind, tmp_path, build):
     source = families.save(tmp_path / "source", stored=stored)
     edit_json(source / "config.json", dtype="float16")  # finetunes often lie here
     built = stages.build(source)
-    file, weights = GgufFile(built.gguf, ggml_library), load_file(source / "model.safetensors")
+    file, weights = GgufFile(built.gguf, build), load_file(source / "model.safetensors")
     assert built.manifest["type"] == kind
     assert file.data("blk.1.ffn_up.weight").tobytes() == weights[UP].view(torch.uint8).numpy().tobytes()
     permuted = weights["model.layers.0.self_attn.q_proj.weight"].view(torch.uint8).numpy()
     assert sorted(map(bytes, file.data("blk.0.attn_q.weight"))) == sorted(map(bytes, permuted))
 
 
-def test_a_wider_tensor_among_narrow_ones_keeps_its_type(source, ggml_library):
+def test_a_wider_tensor_among_narrow_ones_keeps_its_type(source, build):
     with editing_weights(source) as weights:
         weights[UP] = weights[UP].float() * 1.001
-    file = GgufFile(stages.build(source).gguf, ggml_library)
+    file = GgufFile(stages.build(source).gguf, build)
     assert file.data("blk.1.ffn_up.weight").tobytes() == weights[UP].numpy().tobytes()
     assert file.tensors["blk.0.ffn_up.weight"].type.lower() == "bf16"
 
@@ -132,11 +132,11 @@ def test_a_trained_head_wins_over_a_config_that_says_tied(tidy, source):
 
 
 @pytest.mark.parametrize("kept", ["lm_head.weight", "model.embed_tokens.weight"])
-def test_either_of_a_tied_pair_is_enough(kept, source, ggml_library):
+def test_either_of_a_tied_pair_is_enough(kept, source, build):
     edit_json(source / "config.json", tie_word_embeddings=True)
     with editing_weights(source) as weights:
         del weights["model.embed_tokens.weight" if kept == "lm_head.weight" else "lm_head.weight"]
-    written = GgufFile(stages.build(source).gguf, ggml_library).data("token_embd.weight")
+    written = GgufFile(stages.build(source).gguf, build).data("token_embd.weight")
     assert written.tobytes() == weights[kept].view(torch.uint8).numpy().tobytes()
 
 
@@ -152,11 +152,11 @@ def tensor_values(built, library):
 @pytest.mark.parametrize(
     "rename", ["_orig_mod.{}".format, "module.{}".format, lambda name: name.removeprefix("model.")]
 )
-def test_names_that_a_wrapper_changed_are_put_right(rename, tidy, source, ggml_library):
+def test_names_that_a_wrapper_changed_are_put_right(rename, tidy, source, build):
     weights = load_file(source / "model.safetensors")
     save_file({rename(name): tensor.clone() for name, tensor in weights.items()}, source / "renamed.safetensors")
     (source / "model.safetensors").unlink()
-    assert tensor_values(stages.build(source), ggml_library) == tensor_values(tidy, ggml_library)
+    assert tensor_values(stages.build(source), build) == tensor_values(tidy, build)
 
 
 def test_buffers_and_other_tasks_heads_are_left_out(tidy, source):
@@ -195,9 +195,9 @@ def test_leftover_files_change_nothing(tidy, source):
         as_shards,
     ],
 )
-def test_the_format_of_the_weights_changes_no_value(store, tidy, source, ggml_library):
+def test_the_format_of_the_weights_changes_no_value(store, tidy, source, build):
     store(source)
-    assert tensor_values(stages.build(source), ggml_library) == tensor_values(tidy, ggml_library)
+    assert tensor_values(stages.build(source), build) == tensor_values(tidy, build)
 
 
 def test_a_missing_shard_is_refused_by_name(source):
@@ -358,11 +358,11 @@ class TestSmoke:
         with pytest.raises(UserError, match="gave no output"):
             stages.build(source).smoke()
 
-    def test_logits_that_are_not_finite_for_a_prompt_fail(self, source, ggml_library):
+    def test_logits_that_are_not_finite_for_a_prompt_fail(self, source, build):
         built = stages.build(source)
         assert built.smoke({"text": "Hello"})["replies"][0]["tokens"]
         with built.gguf.open("r+b") as file:
-            file.seek(GgufFile(built.gguf, ggml_library).tensors["output.weight"].offset)
+            file.seek(GgufFile(built.gguf, build).tensors["output.weight"].offset)
             file.write(b"\xff\xff")
         edit_json(built.gguf.with_suffix(".json"), sha256=files.sha256(built.gguf))
         with pytest.raises(UserError, match="not finite"):

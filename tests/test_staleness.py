@@ -56,7 +56,7 @@ def test_a_new_prompt_reruns_only_the_smoke_test(built):
 
 def test_another_llama_cpp_reruns_what_depends_on_it(built, build):
     built.configure(llama_cpp={"cmake_options": ["-DGGML_OPENMP=OFF"]})
-    assert built.stale() == {"build_llama_cpp", *FROM_CONVERT}
+    assert built.stale() == {"fetch_llama_cpp", "build_llama_cpp", *FROM_CONVERT}
     built.configure(llama_cpp={"path": str(build.bin("quantize"))})
     assert built.stale() == {"quantize", *AFTER_QUANTIZE}
 

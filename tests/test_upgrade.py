@@ -2,11 +2,14 @@
 
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 import tiny_models
 from ggufmake import paths
+from ggufmake.llama import pin
 from stand_in_hub import StandInHub
 from workfolder import WorkFolder
 
@@ -16,8 +19,19 @@ TUNED, IMATRIX = "models/gguf/tiny-best.gguf", "models/imatrix/tiny.imatrix.gguf
 COSTLY = {"convert", "convert_adapter", "imatrix", "quantize", "sensitivity", "tune"}
 
 
+def lend_build(work, build):
+    """Saves the release the minutes of compiling the same source under a cache key of its own."""
+    for part in ("library", "template", "quantize", "imatrix", "bench", "split"):
+        build.bin(part)
+    ask = [sys.executable, "-P", "-c", "from ggufmake.llama.build import Build; print(Build().folder)"]
+    folder = Path(work.make(program=ask).strip())
+    folder.parent.mkdir()
+    folder.symlink_to(build.folder)
+    folder.with_name(pin.package().name).symlink_to(pin.package())
+
+
 @pytest.fixture(scope="module")
-def released(tmp_path_factory, tiny):
+def released(tmp_path_factory, tiny, build):
     """A Hub model with an imatrix, a recipe and a report, and a folder with an adapter and a text of its own."""
     root = tmp_path_factory.mktemp("released")
     archive = subprocess.run(["git", "archive", RELEASE], cwd=paths.WORKFLOW, capture_output=True)
@@ -36,6 +50,8 @@ def released(tmp_path_factory, tiny):
         hub.push("lab/tiny", tiny)
         work.use(hub)
         work.use_code(root)
+        work.env["GGUFMAKE_CACHE"] = str(root / "cache")
+        lend_build(work, build)
         assert work.make("--version").startswith("0.1.0")
         work.make("all", REPORT, LISTING)
         work.hub = hub

@@ -4,9 +4,10 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from os.path import expanduser
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 from urllib.parse import unquote
 
 import yaml
@@ -15,7 +16,9 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ByteSize,
+    Discriminator,
     Field,
+    Tag,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -24,7 +27,6 @@ from pydantic import (
 
 from ggufmake import bounded_yaml, files, paths
 from ggufmake.errors import UserError, nearest
-from ggufmake.llama import pin
 
 SHIPPED = paths.WORKFLOW / "config.yaml"
 OF_FOLDER = Path("config.yaml")
@@ -44,17 +46,41 @@ OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else 
 Words = Annotated[list[str], OneOrMany]
 
 
-def known_type(name: str, recipes: Iterable[str] = ()) -> str:
-    if name.lower() not in (known := [*pin.TYPES, *recipes]):
-        raise UserError(f"There is no type {name}.", nearest(name.replace("-", "_"), known))
-    return name.lower()
+@dataclass(frozen=True)
+class KnownTypes:
+    """Those of one llama.cpp: of whole files, in lower case, and of single tensors, as ggml spells them."""
+
+    files: tuple[str, ...]
+    need_imatrix: tuple[str, ...]
+    tensors: tuple[str, ...]
+
+    def file_type(self, name: str, recipes: Iterable[str] = ()) -> str:
+        if name.lower() not in (known := [*self.files, *recipes]):
+            raise UserError(f"There is no type {name}.", nearest(name.replace("-", "_"), known))
+        return name.lower()
+
+    def tensor_type(self, name: str) -> str:
+        known = {kind.lower(): kind for kind in self.tensors}
+        if name.lower() not in known:
+            raise UserError(f"A tensor cannot have the type {name}.", nearest(name, self.tensors))
+        return known[name.lower()]
+
+    def recipe_name(self, name: str) -> str:
+        if not re.fullmatch(r"\w+(\.\d\w*)?", name, re.ASCII) or name.lower() in (*self.files, "lora"):
+            remedy = "Use one word, such as best or 4.5gb, that is no stock type."
+            raise UserError(f"{name} cannot name a recipe.", remedy)
+        return name.lower()
+
+    def collide(self, one: str, other: str, recipes: Iterable[str]) -> bool:
+        """Whether two models could have a file of one name, on a disk that ignores letter case too."""
+        short, long = sorted((one.lower(), other.lower()), key=len)
+        stem, _, suffix = long.rpartition("-")
+        return short == long or (stem == short and suffix in (*self.files, "lora", *recipes))
 
 
-def collide(one: str, other: str, recipes: Iterable[str]) -> bool:
-    """Whether two models could have a file of one name, on a disk that ignores letter case too."""
-    short, long = sorted((one.lower(), other.lower()), key=len)
-    stem, _, suffix = long.rpartition("-")
-    return short == long or (stem == short and suffix in (*pin.TYPES, "lora", *recipes))
+def _known_types(validation: ValidationInfo) -> KnownTypes:
+    assert isinstance(validation.context, KnownTypes)
+    return validation.context
 
 
 class Section(BaseModel, coerce_numbers_to_str=True):
@@ -94,15 +120,20 @@ def _repository(value: str) -> str:
 Location = Annotated[str, AfterValidator(lambda value: expanduser(value.strip())), Field(min_length=1)]
 
 
-def built_from(model: str, role: Literal["source", "adapter"]) -> dict[str, Any]:
-    """The `source` and `commit` from which this folder's files of a model came, if it has any."""
+class Origin(NamedTuple):
+    source: str
+    commit: str | None
+
+
+def built_from(model: str, role: Literal["source", "adapter"]) -> Origin | None:
+    """That from which this folder's files of a model came, if it has any."""
     snapshot = paths.SNAPSHOT if role == "source" else paths.ADAPTER_SNAPSHOT
     for pattern in (snapshot, paths.BASE_MANIFEST, paths.LORA_MANIFEST):
         with suppress(OSError, UserError, KeyError, TypeError):
             content = files.read_json(Path(pattern.format(model=model)))
             found = content if pattern == snapshot else content[role]
-            return {"source": str(Path(found["source"])), "commit": found["commit"]}
-    return {}
+            return Origin(str(Path(found["source"])), found["commit"])
+    return None
 
 
 class Source(Section):
@@ -131,37 +162,24 @@ class Source(Section):
             self.source = str(Path(self.source))
             self._is_folder = not self._could_be_either or Path(self.source).exists()
 
-    def keep_kind(self, earlier: dict[str, Any]) -> None:
+    def keep_kind(self, earlier: Origin | None) -> None:
         """A folder such as Qwen/x that has gone is not the Hub's model of that name, nor the other way round."""
-        if self._could_be_either and earlier.get("source") == self.source:
-            self._is_folder = not earlier["commit"]
+        if self._could_be_either and earlier and earlier.source == self.source:
+            self._is_folder = not earlier.commit
 
 
 class Adapter(Source):
     merge: bool = True
 
 
-def _as_value_error(check: Callable[[str], str]) -> AfterValidator:
-    def validate(value: str) -> str:
+def _checked_by(check: Callable[[KnownTypes, str], str]) -> AfterValidator:
+    def validate(value: str, validation: ValidationInfo) -> str:
         try:
-            return check(value)
+            return check(_known_types(validation), value)
         except UserError as error:
             raise ValueError(str(error).replace("\n", " ")) from None
 
     return AfterValidator(validate)
-
-
-def _tensor_type(name: str) -> str:
-    known = {kind.lower(): kind for kind in pin.TENSOR_TYPES}
-    if name.lower() not in known:
-        raise UserError(f"A tensor cannot have the type {name}.", nearest(name, pin.TENSOR_TYPES))
-    return known[name.lower()]
-
-
-def _recipe_name(name: str) -> str:
-    if not re.fullmatch(r"\w+(\.\d\w*)?", name, re.ASCII) or name.lower() in (*pin.TYPES, "lora"):
-        raise UserError(f"{name} cannot name a recipe.", "Use one word, such as best or 4.5gb, that is no stock type.")
-    return name.lower()
 
 
 def _no_comma(size: Any) -> Any:
@@ -175,8 +193,8 @@ Size = Annotated[ByteSize, BeforeValidator(_no_comma)]
 
 class Recipe(Section):
     size: Size | None = Field(None, gt=0)
-    start: Annotated[str, _as_value_error(known_type)] | None = None
-    pin: dict[str, Annotated[str, _as_value_error(_tensor_type)]] = {}
+    start: Annotated[str, _checked_by(KnownTypes.file_type)] | None = None
+    pin: dict[str, Annotated[str, _checked_by(KnownTypes.tensor_type)]] = {}
     compensate: bool = True
 
     @model_validator(mode="after")
@@ -187,7 +205,7 @@ class Recipe(Section):
 
 
 class ModelEntry(Source):
-    recipes: dict[Annotated[str, _as_value_error(_recipe_name)], Annotated[Recipe, _shorthand("size")]] = {}
+    recipes: dict[Annotated[str, _checked_by(KnownTypes.recipe_name)], Annotated[Recipe, _shorthand("size")]] = {}
     by_default: bool = True
     chat_template: str | None = None
     stop_tokens: Words | None = None
@@ -206,7 +224,40 @@ class Evaluation(Section):
     texts: dict[str, Location] = {}
 
 
+class GitSource(Section):
+    git: Location
+    revision: str = "HEAD"
+
+    @field_validator("git")
+    @classmethod
+    def _no_secret(cls, url: str) -> str:
+        if re.match(r"(?i:https?)://[^/]*@|\w+://[^/]*:[^/]*@", url):
+            raise ValueError("The address holds a login, which would reach logs and manifests. Use a git credential.")
+        return url
+
+    @field_validator("revision")
+    @classmethod
+    def _one_name(cls, revision: str) -> str:
+        if not re.fullmatch(r"\w[^\s:*^~]*", revision := revision.strip()):
+            raise ValueError(f"{revision!r} is not the name of a branch, a tag or a commit.")
+        return revision
+
+
+def _folder_or_git(value: Any) -> Any:
+    """An address alone stands for its default branch."""
+    is_address = isinstance(value, str) and re.match(r"\s*(\w+://|[\w.-]+@[\w.-]+:)", value)
+    return {"git": value} if is_address else value
+
+
+TreeSource = Annotated[
+    Annotated[Location, Tag("folder")] | Annotated[GitSource, Tag("repository")],
+    Discriminator(lambda value: "folder" if isinstance(value, str) else "repository"),
+    BeforeValidator(_folder_or_git),
+]
+
+
 class LlamaCpp(Section):
+    source: TreeSource | None = None
     openblas: bool = False
     cmake_options: Words = []
     path: str | None = None
@@ -227,6 +278,14 @@ class Config(Section):
     llama_cpp: LlamaCpp = LlamaCpp()
     evaluation: Evaluation = Evaluation()
     split_size: Size = Field(ByteSize(48 * 10**9), ge=10**6)
+    _types: KnownTypes
+
+    def model_post_init(self, types: KnownTypes) -> None:
+        self._types = types
+
+    @property
+    def types(self) -> KnownTypes:
+        return self._types
 
     def entry(self, model: str) -> ModelEntry:
         if model not in self.models:
@@ -239,14 +298,16 @@ class Config(Section):
 
     def quants_of(self, model: str) -> list[str]:
         """Without the recipes that only other models have."""
-        return [quant for quant in self.quants if quant in pin.TYPES or quant in self.models[model].recipes]
+        return [quant for quant in self.quants if quant in self.types.files or quant in self.models[model].recipes]
+
+    def uses_imatrix(self, model: str, quant: str) -> bool:
+        """The one place that decides it. A recipe takes its own measurements."""
+        entry = self.models[model]
+        return quant.lower() not in entry.recipes and (bool(entry.imatrix) or quant.lower() in self.types.need_imatrix)
 
     def makes_imatrix(self, model: str, quant: str) -> bool:
-        """Whether this file is made with an importance matrix of ours."""
-        entry = self.models[model]
-        if isinstance(entry.imatrix, str) or quant.lower() in entry.recipes:
-            return False
-        return entry.imatrix or quant.lower() in pin.NEED_IMATRIX
+        """Whether that imatrix is one of ours, rather than a file of the user's."""
+        return self.uses_imatrix(model, quant) and not isinstance(self.models[model].imatrix, str)
 
     @model_validator(mode="after")
     def _sources_keep_their_kinds(self) -> Self:
@@ -258,30 +319,30 @@ class Config(Section):
 
     @field_validator("quants")
     @classmethod
-    def _types(cls, quants: list[str], others: ValidationInfo) -> list[str]:
+    def _known_quants(cls, quants: list[str], others: ValidationInfo) -> list[str]:
         if "models" not in others.data:  # their own mistake is reported
             return quants
         recipes = [name for entry in others.data["models"].values() for name in entry.recipes]
         try:
             names = (name for entry in quants for name in entry.replace(",", " ").split())
-            return list(dict.fromkeys(known_type(name, recipes) for name in names))
+            return list(dict.fromkeys(_known_types(others).file_type(name, recipes) for name in names))
         except UserError as error:
             raise ValueError(str(error).replace("\n", " ")) from None
 
     @field_validator("models")
     @classmethod
-    def _usable_names(cls, models: dict[str, ModelEntry]) -> dict[str, ModelEntry]:
+    def _usable_names(cls, models: dict[str, ModelEntry], validation: ValidationInfo) -> dict[str, ModelEntry]:
         recipes = [recipe for entry in models.values() for recipe in entry.recipes]
         for name in models:
             if not MODEL_NAME.fullmatch(name):
                 raise ValueError(f"{name!r} cannot name a file: {NAME_RULE}. The Hub id goes in `source`.")
         for one, other in itertools.combinations(models, 2):
-            if collide(one, other, recipes):
+            if _known_types(validation).collide(one, other, recipes):
                 raise ValueError(f"The files of {other} would collide with those of {one}. Rename it.")
         return models
 
 
-class _Loader(bounded_yaml.Loader):
+class _LiteralLoader(bounded_yaml.Loader):
     """Leaves scalars as typed, for the schema to read: a commit such as 1e50123 is no number, and `no` is a word."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
@@ -302,7 +363,7 @@ def read(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"The config {path} does not exist.", "Check the path, or write one with `ggufmake init`.")
     try:
-        content = yaml.load(files.read_text(path), _Loader)
+        content = yaml.load(files.read_text(path), _LiteralLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise UserError(
@@ -324,10 +385,12 @@ def is_ours(path: Path) -> bool:
     return bool(re.search(rb"(?im)^(quants|llama_cpp):|^ +source:", path.read_bytes()))
 
 
-def validated(settings: Mapping[str, Any], where: str) -> Config:
-    """Each top-level key replaces the shipped one, so a user's models replace the shipped ones."""
+Schema = TypeVar("Schema", bound=Section)
+
+
+def validated(schema: type[Schema], settings: Mapping[str, Any], where: str, types: KnownTypes | None = None) -> Schema:
     try:
-        return Config.model_validate(read(SHIPPED) | dict(settings))
+        return schema.model_validate(settings, context=types)
     except ValidationError as error:
         problems = [f"{'.'.join(map(str, item['loc'])) or 'top level'}: {item['msg']}" for item in error.errors()]
         raise UserError(
@@ -342,8 +405,3 @@ def in_force(config_files: Iterable[Path]) -> list[Path]:
 def merged(config_files: Iterable[Path]) -> dict[str, Any]:
     """Each top-level key replaces that of the file before."""
     return {key: value for path in config_files for key, value in read(path).items()}
-
-
-def load(config_files: Iterable[Path] = (), overrides: Mapping[str, Any] | None = None) -> Config:
-    given = in_force(config_files)
-    return validated(merged(given) | dict(overrides or {}), ", ".join(map(str, given)) or "the command line")

@@ -25,6 +25,8 @@ NOTICES = HUB / "notices"
 RUN_LOCK = WORK / "run.lock"
 JOBS_LOCK = WORK / "jobs.lock"
 
+# Which tree each `llama_cpp.source` has led to.
+TREES = ROOT / "llama.cpp" / "trees"
 LLAMA_CPP = "models/llama.cpp/{part}.json"
 LLAMA_CPP_TESTS = "models/reports/llama.cpp-tests.txt"
 REVISION = "models/hf/{model}.revision.json"

@@ -6,7 +6,7 @@ import click
 
 from ggufmake import config, console, files, paths
 from ggufmake.commands import options
-from ggufmake.driver import hooks
+from ggufmake.driver import configuring, hooks
 from ggufmake.errors import UserError
 from ggufmake.hub import downloads
 from ggufmake.source import selection
@@ -39,7 +39,7 @@ def _intermediates(sources: set[Path]) -> Iterator[Path]:
 @options.dry_run
 def clean(config_files: tuple[Path, ...], dry_run: bool) -> None:
     """Free what can be fetched or computed again. Finished files stay, and stay fresh."""
-    sources = _source_folders(config.load(config_files))
+    sources = _source_folders(configuring.load(config_files))
     if not paths.ROOT.is_dir():
         console.say("There is nothing to clean here.")
         return

@@ -7,13 +7,12 @@ import click
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from tabulate import tabulate
 
-from ggufmake import config, console, files, paths
+from ggufmake import console, files, paths
 from ggufmake.commands import options, type_search
-from ggufmake.driver import launch
+from ggufmake.driver import configuring, launch
 from ggufmake.driver.plan import Plan
 from ggufmake.errors import UserError
-from ggufmake.llama import forecast, memory, pin
-from ggufmake.llama.build import Build
+from ggufmake.llama import forecast, memory
 from ggufmake.llama.runtime import Model
 from ggufmake.stages.evaluate.comparison import Scores, worst_kl
 
@@ -26,7 +25,7 @@ def _bytes(text: str) -> int:
 
 
 @dataclass(frozen=True)
-class Request:
+class PickRequest:
     model: str
     memory: int | None
     size: int | None
@@ -48,20 +47,20 @@ class Request:
 class Picker:
     """One model's candidates. Files are built and evaluated by the workflow, which keeps them for a report."""
 
-    def __init__(self, request: Request) -> None:
-        settings = config.load(request.config_files)
+    def __init__(self, request: PickRequest) -> None:
+        settings = configuring.load(request.config_files)
         self._request, entry = request, settings.entry(request.model)
         self._scores: dict[str, Scores] = {}
-        build, base = Build(**settings.llama_cpp.model_dump()), self._path(paths.BASE)
+        build, base = settings.build, self._path(paths.BASE)
         self._make(base, *Plan(settings).quantizer_parts())
         with Model(build, base, vocab_only=True) as model:
             self._embeds = model.embeds
         can_calibrate = entry.imatrix or entry.calibration_text or not self._embeds
         self._overhead = memory.overhead(build, base, request.context or settings.evaluation.context)
         self._sizes = {
-            quant: forecast.size(build, base, quant, bool(entry.imatrix) or quant in pin.NEED_IMATRIX)
+            quant: forecast.size(build, base, quant, settings.uses_imatrix(request.model, quant))
             for quant in type_search.TYPES
-            if can_calibrate or quant not in pin.NEED_IMATRIX
+            if quant in settings.types.files and (can_calibrate or not settings.uses_imatrix(request.model, quant))
         }
 
     def _path(self, pattern: str, quant: str = "") -> Path:
@@ -130,7 +129,7 @@ class Picker:
 @options.cores
 def pick(**given: Any) -> None:
     """Find and build the best stock type within a limit. With --kl, that is the smallest that meets every limit."""
-    picker = Picker(Request(**given))
+    picker = Picker(PickRequest(**given))
     choice = picker.choose()
     file = picker.build(choice)
     console.say(f"\n{picker.explain(choice)}")

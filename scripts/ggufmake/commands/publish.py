@@ -4,7 +4,7 @@ import click
 
 from ggufmake import config, console, paths
 from ggufmake.commands import options
-from ggufmake.driver import launch
+from ggufmake.driver import configuring, launch
 from ggufmake.errors import UserError
 from ggufmake.hub import checksums, upload
 
@@ -56,7 +56,7 @@ def publish(
     cores: int | None,
 ) -> None:
     """Bring a model's publish folder up to date, and upload it to the Hugging Face Hub."""
-    entry = config.load(config_files).entry(model)
+    entry = configuring.load(config_files).entry(model)
     repository, folder = _repository(model, to or entry.publish_to), Path(paths.PUBLISH.format(model=model))
     _inspect(repository, dry_run, public)  # a refusal should not wait for the build
     launch.make([folder / checksums.NAME], launch.options(config_files, cores))

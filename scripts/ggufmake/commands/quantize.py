@@ -7,9 +7,10 @@ import click
 
 from ggufmake import config, digests, manifest, paths
 from ggufmake.commands import options
-from ggufmake.driver import launch
+from ggufmake.driver import configuring, launch
 from ggufmake.errors import UserError
-from ggufmake.llama.build import Build
+from ggufmake.llama import pin
+from ggufmake.manifest import Manifest, Provenance
 from ggufmake.source import selection
 
 RENAME = "Give this one another name with --name."
@@ -29,7 +30,7 @@ def _is_same_place(entry: config.Source, source: str, is_folder: bool) -> bool:
     return entry.is_folder == is_folder and entry.source.lower() == source.lower()
 
 
-def _is_same_model(entry: config.Source, earlier: dict[str, Any]) -> bool:
+def _is_same_model(entry: config.Source, earlier: Provenance) -> bool:
     """A folder may have moved."""
     if _is_same_place(entry, earlier["source"], not earlier["commit"]):
         return True
@@ -38,7 +39,7 @@ def _is_same_model(entry: config.Source, earlier: dict[str, Any]) -> bool:
     return names == [*earlier["files"]] and all(digests.of(folder / name) == earlier["files"][name] for name in names)
 
 
-def _manifests_near(name: str) -> list[dict[str, Any]]:
+def _manifests_near(name: str) -> list[Manifest]:
     """Those whose files this name could collide with."""
     found, stem = [], name.lower().rpartition("-")[0] or name.lower()
     for path in paths.GGUF.glob("*.json"):
@@ -47,12 +48,16 @@ def _manifests_near(name: str) -> list[dict[str, Any]]:
     return found
 
 
+def _has_its_own_llama_cpp(record: Manifest) -> bool:
+    return bool(record["llama_cpp"]["cmake_options"]) or not pin.is_a_package(record["llama_cpp"]["source"])
+
+
 def _refuse_replacing(name: str, settings: config.Config, others: list[str], has_config: bool) -> None:
     """A model that no config here has must leave the files of every other alone."""
     entry, earlier = settings.models[name], _manifests_near(name)
     recipes = [each["type"] for each in earlier if "recipe" in each]
     for other in {*others, *(each["model"] for each in earlier)} - {name}:
-        if config.collide(name, other, recipes):
+        if settings.types.collide(name, other, recipes):
             raise UserError(f"The files of {name} would collide with those of the model {other}.", RENAME)
     for each in (each for each in earlier if each["model"] == name):
         file, source = paths.GGUF / each["file"], each["source"]
@@ -61,9 +66,9 @@ def _refuse_replacing(name: str, settings: config.Config, others: list[str], has
         is_asked = each["type"] in settings.quants and "inputs" in each
         if (
             any(each["settings"].values())
-            or each.get("adapter", {}).get("merge")
+            or ("adapter" in each and each["adapter"]["merge"])
             or (is_asked and bool(each["inputs"]["imatrix"]) != settings.makes_imatrix(name, each["type"]))
-            or (not has_config and each["llama_cpp"]["cmake_options"] != Build().options)
+            or (not has_config and _has_its_own_llama_cpp(each))
         ):
             raise UserError(
                 f"{file} was made with the settings of a config.", f"Name it with --configfile. Or: {RENAME}"
@@ -81,7 +86,7 @@ def quantize(revision: str | None, name: str | None, passed: tuple[str, ...]) ->
         raise UserError("Name a source.", "For example: ggufmake quantize HuggingFaceTB/SmolLM2-135M-Instruct q4_k_m")
     (source, *types), rest = words, list(passed[len(words) :])
     given = {"source": source, "revision": revision}
-    entry = config.validated({"models": {"any": given}}, "the command line").models["any"]
+    entry = config.validated(config.Source, given, "the command line")
     if entry.is_folder and Path.cwd().is_relative_to(Path(entry.source).resolve()):
         raise UserError("That would write into the source folder.", "Run the command from a folder outside it.")
     name = name or (Path(entry.source).resolve() if entry.is_folder else Path(entry.source)).name
@@ -90,18 +95,18 @@ def quantize(revision: str | None, name: str | None, passed: tuple[str, ...]) ->
     entry.keep_kind(config.built_from(name, "source"))
 
     settings = _folder_settings(rest)
-    folder = config.validated(settings, "this folder's")
+    folder = configuring.validated(settings, "this folder's")
     configured = folder.models if "models" in settings else {}
     if own := configured.get(name):
         moved = bool(revision or entry.revision != "main") and entry.revision != own.revision
         if moved or not _is_same_place(entry, own.source, own.is_folder):
             raise UserError(f"The config has a model {name}, from another source or revision: {own.source}.", RENAME)
-        quants = [config.known_type(word, own.recipes) for word in types] or folder.quants_of(name)
+        quants = [folder.types.file_type(word, own.recipes) for word in types] or folder.quants_of(name)
         targets = [paths.QUANT_SUMMARY.format(model=name, quant=quant) for quant in quants]
         launch.become_snakemake([*rest, "--", *targets])
     else:
         stock = [quant for quant in folder.quants if quant not in folder.recipe_names]
-        quants = [config.known_type(word) for word in types] or stock or config.read(config.SHIPPED)["quants"]
+        quants = [folder.types.file_type(word) for word in types] or stock or config.read(config.SHIPPED)["quants"]
         alone = settings | {"models": {name: given}, "quants": quants}
-        _refuse_replacing(name, config.validated(alone, "the command line"), list(configured), bool(settings))
+        _refuse_replacing(name, configuring.validated(alone, "the command line"), list(configured), bool(settings))
         launch.become_snakemake([*rest, *launch.as_options(alone)])

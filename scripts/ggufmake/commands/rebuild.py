@@ -6,16 +6,17 @@ import click
 
 from ggufmake import __version__, config, console, files, manifest, paths
 from ggufmake.commands import options
-from ggufmake.driver import launch
+from ggufmake.driver import configuring, launch
 from ggufmake.errors import UserError
+from ggufmake.llama import pin
 from ggufmake.llama.build import Build
+from ggufmake.manifest import FileDigest, LlamaCppIdentity, Manifest, Provenance
 from ggufmake.revisions import EDITIONS
 
-Record = dict[str, Any]
 SAME_VERSIONS = "Install the versions that the manifest names, and use the same inputs."
 
 
-def _source(recorded: Record, given: Path | None, origin: Path, option: str) -> dict[str, str]:
+def _source(recorded: Provenance, given: Path | None, origin: Path, option: str) -> dict[str, str]:
     if given:
         return {"source": str(given.absolute())}
     if recorded["commit"]:
@@ -29,7 +30,25 @@ def _source(recorded: Record, given: Path | None, origin: Path, option: str) -> 
     )
 
 
-def _kept(what: str, recorded: Record, given: Path | None, origin: Path) -> str:
+def _tree(recorded: LlamaCppIdentity, given: Path | None, is_trusted: bool) -> str | dict[str, str] | None:
+    """The config's `llama_cpp.source`. A manifest may be anyone's, so alone it never makes us build what it names."""
+    source, commit = recorded["source"], recorded["commit"]
+    if given:
+        return str(given.absolute())
+    if pin.is_a_package(source):
+        return None
+    is_folder = Path(source).is_absolute() and Path(source).is_dir()
+    is_reachable = is_folder or (commit and ":" in source)
+    if is_trusted and is_reachable:
+        return source if is_folder else {"git": source, "revision": str(commit)}
+    raise UserError(
+        f"The file was made with a llama.cpp of its maker's choice: {source}{f' at {commit}' if commit else ''}.",
+        "Name your copy of it with --llama-cpp FOLDER."
+        + (" Or, if you trust that code to run on this machine, pass --trust-llama-cpp." if is_reachable else ""),
+    )
+
+
+def _kept(what: str, recorded: FileDigest, given: Path | None, origin: Path) -> str:
     """A copy of an input that varies with the CPU, under its recorded name, which may enter the bytes."""
     name = Path(recorded["file"]).name
     places = [given] if given else [origin.parent / name, origin.parent / ".." / "imatrix" / name]
@@ -55,22 +74,25 @@ def _differences(label: str, recorded: Any, actual: Any) -> Iterator[str]:
         yield f"  {label}: {recorded or 'absent'} in the manifest, {actual or 'absent'} here"
 
 
-def _refuse_overwriting(record: Record, target: Path, origin: Path) -> None:
+def _refuse_overwriting(record: Manifest, target: Path, origin: Path) -> None:
     base = Path(paths.BASE.format(model=record["model"]))
-    expected = {target: record["sha256"], base: record.get("inputs", {}).get("unquantized", record)["sha256"]}
+    expected = {
+        target: record["sha256"],
+        base: (record["inputs"]["unquantized"] if "inputs" in record else record)["sha256"],
+    }
     for file, digest in expected.items():
         there = paths.manifest_of(file)
         if there.exists() and (there.samefile(origin) or manifest.load(there)["sha256"] != digest):
             raise UserError(f"This folder already has its own {file}.", "Run the command in an empty folder.")
 
 
-def _rules_behind(record: Record) -> list[str]:
+def _rules_behind(record: Manifest) -> list[str]:
     if record.get("type") == "lora":
         return ["convert_adapter"]
     return ["convert", *(["tune"] if "recipe" in record else ["quantize"] if "inputs" in record else [])]
 
 
-def _foresee_other_bytes(record: Record, origin: Path) -> None:
+def _foresee_other_bytes(record: Manifest, origin: Path, build: Build) -> None:
     """Refuses where this ggufmake is known to write the file differently, and names what else is not as it was."""
     version, editions = record["packages"]["ggufmake"], record.get("editions", {})
     if changed := [rule for rule in _rules_behind(record) if editions.get(rule, 1) != EDITIONS[rule]]:
@@ -78,9 +100,11 @@ def _foresee_other_bytes(record: Record, origin: Path) -> None:
             f"ggufmake {__version__} would give other bytes than those in {origin}: its {changed[0]} step differs.",
             f"ggufmake {version}, which made the file, would give the same.",
         )
-    here = {"packages": manifest.versions() | {"ggufmake": version}}
-    here |= {"llama_cpp": Build(cmake_options=record["llama_cpp"]["cmake_options"]).identity()}
-    if doubts := [line for key, now in here.items() for line in _differences(key, record[key], now)]:
+    doubts = [
+        *_differences("packages", record["packages"], manifest.versions() | {"ggufmake": version}),
+        *_differences("llama_cpp", manifest.deciding(record["llama_cpp"]), manifest.deciding(build.identity())),
+    ]
+    if doubts:
         console.say("\n".join(["The bytes may differ, unless you install the versions in the manifest:", *doubts]))
 
 
@@ -90,6 +114,12 @@ def _foresee_other_bytes(record: Record, origin: Path) -> None:
 @click.option("--adapter", "adapter_folder", type=options.PATH, help="The adapter's folder, if it has moved.")
 @click.option("--imatrix", type=options.PATH, help="The imatrix, if it is not with the manifest.")
 @click.option("--corpus", type=options.PATH, help="A recipe's calibration corpus, if it is not with the manifest.")
+@click.option(
+    "--llama-cpp", "tree_folder", type=options.PATH, help="The llama.cpp source, if it was not the pinned one."
+)
+@click.option(
+    "--trust-llama-cpp", "is_trusted", is_flag=True, help="Build and run the llama.cpp that the manifest names."
+)
 @options.passed_on
 def rebuild(
     named: Path,
@@ -97,36 +127,42 @@ def rebuild(
     adapter_folder: Path | None,
     imatrix: Path | None,
     corpus: Path | None,
+    tree_folder: Path | None,
+    is_trusted: bool,
     passed: tuple[str, ...],
 ) -> None:
     """Make the file that a manifest describes again, here, with the same bytes. Any other option goes to Snakemake."""
     origin, rest = paths.manifest_of(named) if named.suffix == ".gguf" else named, list(passed)
     record = manifest.load(origin)
-    model, inputs = record["model"], record.get("inputs", {})
-    entry = record["settings"] | _source(record["source"], source, origin, "--source")
-    snapshots = {"source": paths.SNAPSHOT.format(model=model)}
+    model, tree = record["model"], _tree(record["llama_cpp"], tree_folder, is_trusted)
+    entry: dict[str, object] = {**record["settings"], **_source(record["source"], source, origin, "--source")}
+    snapshots = {"source": (paths.SNAPSHOT.format(model=model), record["source"])}
     if adapter := record.get("adapter"):
         entry["adapter"] = _source(adapter, adapter_folder, origin, "--adapter") | {"merge": adapter["merge"]}
-        snapshots["adapter"] = paths.ADAPTER_SNAPSHOT.format(model=model)
-    if inputs.get("imatrix"):
-        entry["imatrix"] = _kept("imatrix", inputs["imatrix"], imatrix, origin)
+        snapshots["adapter"] = paths.ADAPTER_SNAPSHOT.format(model=model), adapter
+    if "inputs" in record and (used := record["inputs"].get("imatrix")):
+        entry["imatrix"] = _kept("imatrix", used, imatrix, origin)
     if recipe := record.get("recipe"):
-        entry["recipes"] = {record["type"]: {key: recipe[key] for key in config.Recipe.model_fields}}
+        entry["recipes"] = {
+            record["type"]: {key: value for key, value in recipe.items() if key in config.Recipe.model_fields}
+        }
         # No text has more tokens than this, so the whole of it is used.
-        entry |= {"calibration_text": _kept("corpus", inputs["corpus"], corpus, origin)}
+        entry |= {"calibration_text": _kept("corpus", record["inputs"]["corpus"], corpus, origin)}
         entry |= {"calibration_tokens": config.MOST_CALIBRATION_TOKENS}
-        rest = ["-j", str(int(inputs["threads"])), *rest]
+        rest = ["-j", str(int(record["inputs"]["threads"])), *rest]
     # A manifest may be anyone's, and a cmake option can name a program to run. These cannot.
     switches = [option for option in record["llama_cpp"]["cmake_options"] if config.SWITCH.fullmatch(option)]
-    rest += launch.as_options({"models": {model: entry}, "llama_cpp": {"cmake_options": switches}})
-    config.load(launch.config_files(rest))
+    rest += launch.as_options({"models": {model: entry}, "llama_cpp": {"source": tree, "cmake_options": switches}})
+    build = configuring.load(launch.config_files(rest)).build
+    if tree and not tree_folder and build.tree.sha256 != record["llama_cpp"]["sha256"]:
+        raise UserError(f"{build.tree.source} does not hold the llama.cpp in {origin}.", "Name it with --llama-cpp.")
     target = paths.GGUF / Path(record["file"]).name
     _refuse_overwriting(record, target, origin)
-    _foresee_other_bytes(record, origin)
+    _foresee_other_bytes(record, origin, build)
 
-    launch.make(snapshots.values(), rest)
-    for kind, snapshot in snapshots.items():
-        if changed := list(_differences("", record[kind]["files"], files.read_json(Path(snapshot))["sha256"])):
+    launch.make([snapshot for snapshot, _ in snapshots.values()], rest)
+    for kind, (snapshot, recorded) in snapshots.items():
+        if changed := list(_differences("", recorded["files"], files.read_json(Path(snapshot))["sha256"])):
             raise UserError("\n".join([f"These files of the {kind} differ:", *changed]), "Restore the original files.")
     launch.make([target], rest)
     result = manifest.read(target)

@@ -11,7 +11,7 @@ from ggufmake.llama import server
 @click.option("--port", type=int, default=8080, help="8080 by default; 0 takes any that is free.")
 def serve(port: int, **given: Any) -> None:
     """Start llama.cpp's OpenAI-compatible server on loopback, after building whatever is missing."""
-    request = serving.Request(**given)
+    request = serving.ServerRequest(**given)
     server.free_port(port)  # before a build that may be long
     ready = serving.prepare(request)
     port = server.free_port(port)

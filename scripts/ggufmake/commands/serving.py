@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Callable
 from contextlib import chdir, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import click
 
 from ggufmake import config, console, paths
 from ggufmake.commands import options
-from ggufmake.driver import launch
+from ggufmake.driver import configuring, launch
 from ggufmake.errors import UserError
 from ggufmake.llama import server
 from ggufmake.llama.build import Build
@@ -27,7 +27,7 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Request:
+class ServerRequest:
     file: Path
     adapter: Path | None
     context: int | None
@@ -40,7 +40,7 @@ class Request:
 
 
 def command(function: Callable[..., None]) -> click.Command:
-    """Gives a command the options of a Request."""
+    """Gives a command the options of a ServerRequest."""
     shared: list[Callable[[Any], Any]] = [
         click.argument("file", type=options.PATH),
         click.option("--adapter", type=options.PATH, help="A GGUF adapter to apply, which may be a target too."),
@@ -80,11 +80,12 @@ def _build(file: Path, config_files: list[Path], cores: int | None) -> Build:
     """Outside a work folder, a config.yaml is some other program's."""
     folder = _work_folder(file) or Path.cwd()
     own = [folder / "config.yaml"] if (folder / "config.yaml").exists() and (folder / paths.WORK).exists() else []
-    settings = config.load(config_files or own or [config.SHIPPED])
-    return Build(**settings.llama_cpp.model_dump(), threads=cores or os.cpu_count() or 1)
+    with chdir(folder):  # where the config's relative paths start
+        settings = configuring.load(config_files or own or [config.SHIPPED])
+    return replace(settings.build, threads=cores or os.cpu_count() or 1)
 
 
-def prepare(request: Request) -> Ready:
+def prepare(request: ServerRequest) -> Ready:
     file, adapter = Path(os.path.abspath(request.file)), request.adapter and Path(os.path.abspath(request.adapter))
     config_files = [path.absolute() for path in request.config_files]
     for path in filter(None, (file, adapter)):

@@ -11,14 +11,13 @@ from tabulate import tabulate
 
 from ggufmake import config, console, files, paths, records
 from ggufmake.commands import options
-from ggufmake.driver import launch
+from ggufmake.driver import configuring, launch
 from ggufmake.driver.freshness import Freshness
 from ggufmake.driver.step import Step
 from ggufmake.errors import UserError
-from ggufmake.llama import pin
 
 
-def _with_unconfigured_models(config_files: list[Path]) -> dict[str, Any]:
+def _with_unconfigured_models(config_files: list[Path], types: config.KnownTypes) -> dict[str, Any]:
     """The config, and the models that `ggufmake quantize` or `ggufmake rebuild` has built beside its own."""
     settings, others = config.merged(config.in_force(config_files)), dict[str, Any]()
     for path in sorted(paths.CONFIGS.glob("*.json"), key=lambda path: path.stat().st_mtime):
@@ -30,7 +29,7 @@ def _with_unconfigured_models(config_files: list[Path]) -> dict[str, Any]:
     if others and "models" not in settings:
         own = {name: entry for name, entry in own.items() if _was_tried(paths.BASE.format(model=name))}
         return settings | {"models": own | others}
-    apart = {name: entry for name, entry in others.items() if not any(config.collide(name, each, ()) for each in own)}
+    apart = {name: entry for name, entry in others.items() if not any(types.collide(name, each, ()) for each in own)}
     return settings | {"models": own | apart}
 
 
@@ -42,7 +41,7 @@ def _targets(settings: config.Config, model: str, is_configured: bool) -> Iterat
     """What a bare run would build, and whatever else has been tried. Not all of them are worth a row."""
     entry, configured = settings.models[model], settings.quants_of(model)
     names = {path.stem.removeprefix(f"{model}-") for path in paths.GGUF.glob("*.gguf")}
-    quants = [*configured, *sorted(name for name in names if name.lower() in (*pin.TYPES, *entry.recipes))]
+    quants = [*configured, *sorted(name for name in names if name.lower() in (*settings.types.files, *entry.recipes))]
     patterns = [(paths.BASE, "", entry.by_default)]
     patterns += [(paths.QUANT, quant, entry.by_default and quant in configured) for quant in dict.fromkeys(quants)]
     patterns += [(paths.LORA, "", False)] if entry.adapter and not entry.adapter.merge else []
@@ -79,8 +78,9 @@ def _disk_table() -> str:
 def status(passed: tuple[str, ...]) -> None:
     """Show what exists, what is stale or has failed and why, and the disk used."""
     config_files = launch.config_files(list(passed))
-    configured, everything = config.load(config_files), _with_unconfigured_models(config_files)
-    settings = config.validated(everything, "with the models that have no config")
+    configured = configuring.load(config_files)
+    everything = _with_unconfigured_models(config_files, configured.types)
+    settings = configuring.validated(everything, "with the models that have no config")
     targets = {
         path: has_row
         for model, entry in settings.models.items()

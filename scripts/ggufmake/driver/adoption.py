@@ -21,6 +21,7 @@ from ggufmake.driver.step import Step
 from ggufmake.errors import UserError
 from ggufmake.hub import checksums
 from ggufmake.llama.build import Build
+from ggufmake.manifest import deciding
 from ggufmake.records import Made, Record, Watched
 
 Json = dict[str, Any]
@@ -90,17 +91,17 @@ def _absent(content: str) -> Made:
 def adopt(step: Step, claimed: Record | None, content: Callable[[str], str]) -> Record | None:
     """A full record, if the outputs are shown to come from the step's present inputs and settings."""
     with suppress(*UNPROVEN):
-        evidence = _Evidence(step, content, claimed.outputs if claimed else {})
-        if (claimed is None or claimed.model == step.model) and evidence.holds():
-            outputs = {path: _absent("") for path in step.outputs} | evidence.outputs
+        traces = _Traces(step, content, claimed.outputs if claimed else {})
+        if (claimed is None or claimed.model == step.model) and traces.holds():
+            outputs = {path: _absent("") for path in step.outputs} | traces.outputs
             revision = _json(step.manifest).get("revisions", {}).get(step.rule) if step.manifest else None
             basis = replace(step.basis(content), revision=revision or FIRST_REVISION)
-            basis = replace(basis, watched=basis.watched | evidence.watched)
+            basis = replace(basis, watched=basis.watched | traces.watched)
             return Record(step.rule, step.model, outputs, basis, adopted=True)
     return None
 
 
-class _Evidence:
+class _Traces:
     def __init__(self, step: Step, content: Callable[[str], str], claimed: dict[str, Made]) -> None:
         self._step, self._content, self._first = step, content, step.outputs[0]
         self.outputs = {path: made for path, made in claimed.items() if made.sha256}
@@ -194,8 +195,8 @@ class _Evidence:
     def _gguf(self) -> bool:
         step = self._step
         manifest = files.read_json(paths.manifest_of(Path(self._first)))
-        inputs, build = manifest.get("inputs", {}), Build.of(step.arguments["llama_cpp"])
-        if not self._has_content(manifest["sha256"]) or manifest["llama_cpp"] != build.identity():
+        inputs, build = manifest.get("inputs", {}), Build.parse(step.arguments["llama_cpp"])
+        if not self._has_content(manifest["sha256"]) or deciding(manifest["llama_cpp"]) != deciding(build.identity()):
             return False
         if step.rule == "convert":
             same_settings = manifest["settings"] == _parsed(step.arguments["settings"])
@@ -214,7 +215,9 @@ class _Evidence:
             imatrix = {"file": Path(own).name, "sha256": digests.of(Path(own))}
         elif (ours := paths.IMATRIX.format(model=step.model)) in step.inputs:
             imatrix = {"file": Path(ours).name, "sha256": self._content(ours)}
-        return bool(inputs["imatrix"] == imatrix and inputs["quantizer"] == build.quantizer_identity())
+        return bool(
+            inputs["imatrix"] == imatrix and deciding(inputs["quantizer"]) == deciding(build.quantizer_identity())
+        )
 
     def _uses(self, kind: str) -> list[str]:
         """The digests of the corpora or imatrices that have served for the present unquantized file."""
@@ -236,7 +239,7 @@ class _Evidence:
             return self._same_options("location", "tokens") and (bool(self._job) or not location)
         if not location:
             return self._same_options("location", "tokens") and corpus.is_self_written(file.read_bytes().decode())
-        base, build = Path(paths.BASE.format(model=self._step.model)), Build.of(self._step.arguments["llama_cpp"])
+        base, build = Path(paths.BASE.format(model=self._step.model)), Build.parse(self._step.arguments["llama_cpp"])
         return file.read_bytes().decode() == corpus.compose(build, base, location, tokens)
 
     def _imatrix(self) -> bool:
@@ -267,7 +270,7 @@ class _Evidence:
         arguments, base = self._step.arguments, Path(paths.BASE.format(model=self._step.model))
         if not self._same_job() or not arguments["location"]:
             return self._same_job()
-        build, effort = Build.of(arguments["llama_cpp"]), float(arguments["effort"])
+        build, effort = Build.parse(arguments["llama_cpp"]), float(arguments["effort"])
         return _json(self._first) == passages.compose(build, base, arguments["location"], effort)
 
     def _memory(self) -> bool:

@@ -8,12 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ggufmake import console, files, paths
-from ggufmake.config import Config
+from ggufmake.driver.configuring import RunConfig
 from ggufmake.driver.sizing import size_of
 from ggufmake.driver.step import Step
 from ggufmake.errors import UserError
-from ggufmake.llama import pin
-from ggufmake.llama.build import Build
 from ggufmake.source import selection
 
 if TYPE_CHECKING:
@@ -23,17 +21,28 @@ if TYPE_CHECKING:
 SMALL_FILES_SHARE, MOST_SMALL_FILES = 0.05, 100 * 10**6
 LLAMA_CPP_SOURCE, LLAMA_CPP_BUILD = 300 * 10**6, 400 * 10**6
 REFERENCE_AT_EFFORT_1 = 30 * 10**6
+# Per weight of a whole file. Once a model is converted, llama-quantize's dry run gives the true size.
+ROUGH_BITS = {
+    "q1_0": 1.3, "q2_0": 2.5, "tq1_0": 2.0, "tq2_0": 2.3, "mxfp4_moe": 4.5,
+    "iq1_s": 1.9, "iq1_m": 2.0, "iq2_xxs": 2.3, "iq2_xs": 2.5, "iq2_s": 2.7, "iq2_m": 2.9,
+    "iq3_xxs": 3.2, "iq3_xs": 3.4, "iq3_s": 3.6, "iq3_m": 3.7, "iq4_xs": 4.4, "iq4_nl": 4.6,
+    "q2_k_s": 2.9, "q2_k": 3.1, "q3_k_s": 3.6, "q3_k_m": 4.0, "q3_k": 4.0, "q3_k_l": 4.3,
+    "q4_0": 4.6, "q4_1": 5.1, "q4_k_s": 4.7, "q4_k_m": 4.9, "q4_k": 4.9,
+    "q5_0": 5.6, "q5_1": 6.0, "q5_k_s": 5.6, "q5_k_m": 5.7, "q5_k": 5.7, "q6_k": 6.6, "q8_0": 8.5,
+    "f16": 16.0, "bf16": 16.0, "f32": 32.0, "copy": 16.0,
+}  # fmt: skip
+UNKNOWN_TYPE_BITS = 8.5
 K_BLOCK = 256
 # What the types up to each number of bits come to, where a width that K_BLOCK does not divide makes them fall back.
 FALLBACK_BITS = {4.5: 4.8, 5.0: 6.0, 6.0: 6.6, 8.5: 8.5}
 
 
-class _Model:
+class _FileSizes:
     """The sizes of one model's files. A `close` estimate may ask the Hub and llama-quantize. A rough one is high."""
 
-    def __init__(self, config: Config, name: str, rules: set[str], close: bool) -> None:
+    def __init__(self, config: RunConfig, name: str, rules: set[str], close: bool) -> None:
         self._config, self._entry, self._rules, self._close = config, config.models[name], rules, close
-        self._base = Path(paths.BASE.format(model=name))
+        self._name, self._base = name, Path(paths.BASE.format(model=name))
         self._folder, self.weights, self.to_download = Path(self._entry.source), size_of(self._base), 0
         self._commit: Commit | None = None
         if not self._entry.is_folder and rules & {"resolve_revision", "download", "convert"}:
@@ -77,14 +86,13 @@ class _Model:
     def quantized(self, quant: str) -> float:
         if recipe := self._entry.recipes.get(quant):
             return min(recipe.size, self.weights) if recipe.size else self.quantized(recipe.start or "f16")
-        bits = pin.TYPES[quant]
+        bits = ROUGH_BITS.get(quant, UNKNOWN_TYPE_BITS)
         if not self._close:
             return self.weights / 2 * max(bits, 9)
         if "convert" not in self._rules:
             from ggufmake.llama import forecast
 
-            has_imatrix = bool(self._entry.imatrix) or quant in pin.NEED_IMATRIX
-            return forecast.size(Build(**self._config.llama_cpp.model_dump()), self._base, quant, has_imatrix)
+            return forecast.size(self._config.build, self._base, quant, self._config.uses_imatrix(self._name, quant))
         is_float32 = "float32" in (self._shape.get("dtype"), self._shape.get("torch_dtype"))
         parameters = (self._commit and self._commit.parameters) or self.weights / (4 if is_float32 else 2)
         head, head_bits = self._width * (self._shape.get("vocab_size") or 0), max(bits, 6.6)
@@ -100,7 +108,7 @@ class _Model:
         return 4.0 * self._entry.calibration_tokens * self._width * (layers + 2) if layers else self.weights
 
 
-def _sizes(config: Config, model: _Model, step: Step) -> tuple[str, float, float]:
+def _sizes(config: RunConfig, model: _FileSizes, step: Step) -> tuple[str, float, float]:
     """The kind and size of what a step leaves, and the scratch space that it takes besides."""
     entry, quant = config.models[step.wildcards["model"]], step.wildcards.get("quant", "").lower()
     merged = model.weights if entry.adapter and entry.adapter.merge else 0
@@ -123,15 +131,15 @@ def _sizes(config: Config, model: _Model, step: Step) -> tuple[str, float, float
     return "measurements", 0, 0
 
 
-def _llama_cpp(config: Config) -> float:
+def _llama_cpp(config: RunConfig) -> float:
     """What a first run adds to the cache, if that shares the disk."""
     cache = next(folder for folder in (paths.cache(), *paths.cache().parents) if folder.exists())
-    if cache.stat().st_dev != paths.WORK.stat().st_dev or Build(**config.llama_cpp.model_dump()).folder.exists():
+    if cache.stat().st_dev != paths.WORK.stat().st_dev or config.build.folder.exists():
         return 0
-    return LLAMA_CPP_BUILD + (0 if any(paths.cache().glob("source-*/")) else LLAMA_CPP_SOURCE)
+    return LLAMA_CPP_BUILD + (0 if config.build.tree.is_cached else LLAMA_CPP_SOURCE)
 
 
-def _needs(config: Config, steps: list[Step], overlapping: int, close: bool) -> Counter[str]:
+def _needs(config: RunConfig, steps: list[Step], overlapping: int, close: bool) -> Counter[str]:
     needs: Counter[str] = Counter({"llama.cpp": int(_llama_cpp(config))})
     by_model: dict[str, list[Step]] = {}
     scratch: list[float] = []
@@ -141,7 +149,7 @@ def _needs(config: Config, steps: list[Step], overlapping: int, close: bool) -> 
     for name, pending in by_model.items():
         # A broken model's own job will say what is wrong, while the other models go on.
         with suppress(UserError, OSError, AttributeError):
-            model = _Model(config, name, {step.rule for step in pending}, close)
+            model = _FileSizes(config, name, {step.rule for step in pending}, close)
             for step in pending:
                 kind, size, besides = _sizes(config, model, step)
                 old = size_of(step.outputs[0])  # it stays until its successor has passed the checks
@@ -151,7 +159,7 @@ def _needs(config: Config, steps: list[Step], overlapping: int, close: bool) -> 
     return needs
 
 
-def require_space(config: Config, steps: list[Step], overlapping: int) -> None:
+def require_space(config: RunConfig, steps: list[Step], overlapping: int) -> None:
     free = shutil.disk_usage(paths.ROOT).free
     for close in (False, True):
         if (needs := _needs(config, steps, overlapping, close)).total() <= free:

@@ -10,12 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from ggufmake import files, manifest, paths, records
 from ggufmake.driver import adoption
 from ggufmake.driver.step import Step
 from ggufmake.errors import UserError
+from ggufmake.manifest import Manifest
 from ggufmake.records import Basis, Made, Record, State, Watched
 from ggufmake.source import selection
 from ggufmake.source.snapshot import Snapshot
@@ -223,16 +223,17 @@ class Freshness:
             raise records.refusal(in_the_way)
 
 
-def _relabelled(old: dict[str, Any], origins: dict[str, str]) -> dict[str, Any]:
-    new = dict(old)
+def _relabelled(old: Manifest, origins: dict[str, str]) -> Manifest:
+    new = old.copy()
     if "origin" in origins:
         origin = manifest.load(Path(origins["origin"]))
-        new |= manifest.inherited(origin)
+        new = {**new, **manifest.lineage(origin)}
         if "quantized" in old["checks"]:
             new["checks"] = origin["checks"] | {"quantized": old["checks"]["quantized"]}
-    for key, name in (("source", "snapshot"), ("adapter", "adapter")):
-        if name in origins:
-            new[key] = new[key] | Snapshot.read(Path(origins[name])).provenance()
+    if "snapshot" in origins:
+        new["source"] = Snapshot.read(Path(origins["snapshot"])).provenance()
+    if "adapter" in origins:
+        new["adapter"] = {**new["adapter"], **Snapshot.read(Path(origins["adapter"])).provenance()}
     return new
 
 

@@ -7,8 +7,8 @@ import shutil
 import textwrap
 from pathlib import Path
 
-from ggufmake import config, console, files, paths, records
-from ggufmake.driver import disk, job
+from ggufmake import console, files, paths, records
+from ggufmake.driver import configuring, disk, job
 from ggufmake.driver.freshness import Freshness
 from ggufmake.driver.plan import Plan
 from ggufmake.driver.sizing import OVERLAPPING_JOBS
@@ -29,7 +29,10 @@ def begin(workflow: Workflow) -> Plan:
     if workflow.may_write:
         take_folder()
     workflow.decide_by_content(ending_the_run()(Freshness.refuse_what_cannot_run))
-    return Plan(config.load(workflow.config_files, workflow.config_overrides), workflow.forces_targets)
+    settings = configuring.load(workflow.config_files, workflow.config_overrides, workflow.is_cluster_job)
+    if workflow.may_write:
+        settings.remember_tree()
+    return Plan(settings, workflow.forces_targets)
 
 
 def take_folder() -> None:

@@ -19,12 +19,14 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ggufmake import console, digests, files, paths
 from ggufmake.driver.step import Step
 from ggufmake.errors import UserError
+from ggufmake.llama.build import Build
 from ggufmake.source.snapshot import WAIT_FOR_WRITER
 
 RUN_VARIABLE = "GGUFMAKE_RUN"
@@ -39,10 +41,16 @@ def run_identity() -> str:
 
 
 def call(stage: Callable[..., None], arguments: list[str]) -> None:
-    """Each parameter is an option. Paths, strings and numbers are typed as they are, and anything else as JSON."""
+    """Each parameter is an option. Paths, strings and numbers are typed as they are, and anything else as JSON.
+
+    A `build` is made from --llama_cpp and --threads.
+    """
     parser = argparse.ArgumentParser(stage.__name__, description=stage.__doc__, allow_abbrev=False)
     for name, parameter in inspect.signature(stage).parameters.items():
-        kind = parameter.annotation
+        if (kind := parameter.annotation) is Build:
+            parser.add_argument("--llama_cpp", dest=name, type=Build.parse, required=True)
+            parser.add_argument("--threads", type=int, default=1)
+            continue
         plain: dict[str, Any] = {"type": kind if kind in (Path, int, str) else json.loads}
         parser.add_argument(
             f"--{name}", required=True, **({"type": Path, "nargs": "*"} if kind == list[Path] else plain)
@@ -50,7 +58,7 @@ def call(stage: Callable[..., None], arguments: list[str]) -> None:
     values = vars(parser.parse_args(arguments))
     if "threads" in values:  # -j may exceed the machine, and ggml's threads spin while they wait for each other
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        values["threads"] = max(1, min(values["threads"], usable))
+        values["build"] = replace(values["build"], threads=max(1, min(values.pop("threads"), usable)))
     stage(**values)
 
 

@@ -3,18 +3,18 @@
 import json
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
 from pydantic import BaseModel
 
-from ggufmake import paths, records
-from ggufmake.config import Adapter, Config, Source, known_type
+from ggufmake import manifest, paths, records
+from ggufmake.config import Adapter, Source
+from ggufmake.driver.configuring import RunConfig
 from ggufmake.driver.step import Param
 from ggufmake.errors import UserError, ending_the_run
-from ggufmake.llama import pin
-from ggufmake.llama.build import Build
 from ggufmake.records import State
 
 Wildcards = Any
@@ -27,15 +27,16 @@ def _settings(section: BaseModel, *keys: str) -> Param:
 
 
 class Plan:
-    def __init__(self, config: Config, forces_targets: bool = False) -> None:
+    def __init__(self, config: RunConfig, forces_targets: bool = False) -> None:
         self.config, self._forces_targets = config, forces_targets
         self.model_pattern = "|".join(map(re.escape, config.models))
         recipes = sorted(map(re.escape, config.recipe_names))
-        self.type_pattern = f"(?i:{'|'.join(pin.TYPES)})"
+        self.type_pattern = f"(?i:{'|'.join(config.types.files)})"
         self.recipe_pattern = f"(?i:{'|'.join(recipes or ['(?!)'])})"
         self.quant_pattern = f"(?:{self.type_pattern}|{self.recipe_pattern})"
-        self.build = Build(**config.llama_cpp.model_dump())
-        self.llama_cpp = Param(config.llama_cpp.model_dump_json(exclude={"path"}), self.build.identity())
+        self.llama_cpp = Param(replace(config.build, path=None).argument, manifest.deciding(config.build.identity()))
+        # For a step that consults the tree, and whose result is the same with any.
+        self.llama_cpp_as_means = Param(self.llama_cpp.argument)
 
     def default_targets(self) -> list[str]:
         targets = []
@@ -49,7 +50,7 @@ class Plan:
     @cached_property
     @ending_the_run()
     def _quantizing_llama_cpp(self) -> Param:
-        return Param(self.config.llama_cpp.model_dump_json(), self.build.quantizer_identity())
+        return Param(self.config.build.argument, manifest.deciding(self.config.build.quantizer_identity()))
 
     def quantizing_llama_cpp(self, _: Wildcards) -> Param:
         return self._quantizing_llama_cpp
@@ -150,7 +151,7 @@ class Plan:
             quant = stem[len(model) + 1 :]
         self.config.entry(model)
         if quant:
-            known_type(quant, self.config.models[model].recipes)
+            self.config.types.file_type(quant, self.config.models[model].recipes)
         examples = (pattern.format(model=model, quant="q4_k_m") for pattern in (paths.QUANT, paths.SUMMARY))
         raise UserError(f"No rule makes {wildcards.name}.", f"Targets look like {' or '.join(examples)}.")
 

@@ -131,9 +131,13 @@ class Workflow:
         return dict(self._workflow.config_settings.config)
 
     @property
+    def is_cluster_job(self) -> bool:
+        """Whether this is the copy of Snakemake that a cluster starts around each job."""
+        return not self._workflow.is_main_process
+
+    @property
     def may_write(self) -> bool:
-        """False in a dry run, and in the copy of Snakemake that a cluster starts around each job."""
-        return bool(self._workflow.is_main_process and not self._workflow.output_settings.dryrun)
+        return not self.is_cluster_job and not self._workflow.output_settings.dryrun
 
     @property
     def forces_targets(self) -> bool:
@@ -176,7 +180,7 @@ class Workflow:
 
         _protect_outputs()
         _outlive_the_reader()
-        if not self._workflow.is_main_process:
+        if self.is_cluster_job:
             return
         _explain_with(self._reasons)
 

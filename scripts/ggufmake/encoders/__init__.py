@@ -7,9 +7,7 @@ each SIMD lane instead, so every lane keeps ggml's order of operations. LLVM com
 import numpy as np
 from numpy.typing import NDArray
 
-from ..llama.ggml import Ggml
 from .formats import ERROR_LANES, FORMATS, LATTICES, PANEL, PANEL_ROWS, SOURCE_BYTES, SOURCES
-from .hard_rows import hard_importance, hard_rows
 
 TYPES = frozenset(FORMATS)
 Floats = NDArray[np.float32]
@@ -49,35 +47,30 @@ def encode(
 
 
 def round_panel(
-    name: str, aims: Floats, weights: Floats, pulls: Floats, pivots: Floats, scales: Floats, levels: NDArray[np.uint8]
+    name: str,
+    targets: Floats,
+    weights: Floats,
+    feedback: Floats,
+    pivots: Floats,
+    scales: Floats,
+    levels: NDArray[np.uint8],
 ) -> None:
-    """Round whole groups of columns, each a line of `aims`, with error compensation.
+    """Round whole groups of columns, each a line of `targets`, with error compensation.
 
-    Column j is drawn by pulls[j, i] times the error of each earlier column i, and its own error costs pivots[j].
+    Column j is moved by feedback[j, i] times the error of each earlier column i, and its own error costs pivots[j].
     `weights` become their errors. `scales` come as each group's two units, and become its step and its offset.
     """
-    arrays: list[NDArray[np.generic]] = [aims, weights, pulls, pivots, scales, levels]
-    columns, rows = aims.shape
+    arrays: list[NDArray[np.generic]] = [targets, weights, feedback, pivots, scales, levels]
+    columns, rows = targets.shape
     groups, spare = divmod(columns, LATTICES[name].group_size)
-    shapes = aims.shape, aims.shape, (columns, columns), (columns,), (groups, 2, rows), aims.shape
+    shapes = targets.shape, targets.shape, (columns, columns), (columns,), (groups, 2, rows), targets.shape
     if spare or not 0 < columns <= PANEL or not rows or rows % PANEL_ROWS:
-        raise ValueError(f"{name} cannot round a panel of shape {aims.shape}")
+        raise ValueError(f"{name} cannot round a panel of shape {targets.shape}")
     for array, shape in zip(arrays, shapes, strict=True):
         kind = np.uint8 if array is levels else np.float32
         if array.shape != shape or array.dtype != kind or not array.flags.c_contiguous:
             raise ValueError(f"expected a contiguous {kind.__name__} array of shape {shape}")
     _run(f"{name}-panel", *arrays, columns, rows)
-
-
-def agrees_with(ggml: Ggml, name: str) -> bool:
-    """Whether this build of ggml gives our bytes on hard rows, with and without an importance matrix."""
-    rows = hard_rows(0, 512)
-    ours = np.empty((len(rows), 512 // FORMATS[name].block_size * FORMATS[name].block_bytes), np.uint8)
-    return all(
-        encode(name, "f32", rows.view(np.uint8), importance, ours)
-        and np.array_equal(ours, ggml.quantize(name, rows, importance))
-        for importance in (None, hard_importance(0, 512))
-    )
 
 
 def error_sums(source_type: str, rows: NDArray[np.uint8], decoded: NDArray[np.float32]) -> tuple[float, float, float]:

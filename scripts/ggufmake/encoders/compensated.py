@@ -103,9 +103,9 @@ def _search(lattice: Lattice, x: Array, importance: Array, step_unit: Value, off
 
 
 def _round_group(lattice: Lattice, row: Value, group: Value, errors: Array, arguments: list[Value]) -> None:
-    aims, weights, pulls, pivots, scales, levels, columns, rows = arguments
+    targets, weights, feedback, pivots, scales, levels, columns, rows = arguments
     size = lattice.group_size
-    start, pulled, x, importance = group * size, Array(size), Array(size), Array(size)
+    start, corrected, x, importance = group * size, Array(size), Array(size), Array(size)
 
     def cell(line: Value) -> Value:
         return line * rows + row
@@ -113,23 +113,23 @@ def _round_group(lattice: Lattice, row: Value, group: Value, errors: Array, argu
     def read(array: Value, line: Value) -> Value:
         return load(array + 4 * cell(line), vector(FLOAT))
 
-    def pull(aim: Value, column: Value, first: Value | int, count: Value) -> Value:
-        total = Variable(aim)
+    def with_feedback(target: Value, column: Value, first: Value | int, count: Value) -> Value:
+        total = Variable(target)
         with only_if(count > 0):
             for i in loop(count):
-                total.add(errors[i + first] * load(pulls + 4 * (column * columns + i + first), FLOAT))
+                total.add(errors[i + first] * load(feedback + 4 * (column * columns + i + first), FLOAT))
         return total
 
     for i in loop(size):  # where each weight would go, were those before it in the group not rounded
-        pulled[i] = pull(read(aims, start + i), start + i, 0, start)
-        x[i] = pull(pulled[i], start + i, start, i)
+        corrected[i] = with_feedback(read(targets, start + i), start + i, 0, start)
+        x[i] = with_feedback(corrected[i], start + i, start, i)
         errors[start + i] = read(weights, start + i) - x[i]
         importance[i] = splat(load(pivots + 4 * (start + i), FLOAT))
     step, offset = _search(lattice, x, importance, read(scales, 2 * group), read(scales, 2 * group + 1))
     store(scales + 4 * cell(2 * group), step)
     store(scales + 4 * cell(2 * group + 1), offset)
     for i in loop(size):
-        number, mark = _nearest(lattice, pull(pulled[i], start + i, start, i) - offset, inverse(step))
+        number, mark = _nearest(lattice, with_feedback(corrected[i], start + i, start, i) - offset, inverse(step))
         errors[start + i] = read(weights, start + i) - (mark * step + offset)
         store(weights + 4 * cell(start + i), errors[start + i])
         store(levels + cell(start + i), number.to(BYTE))

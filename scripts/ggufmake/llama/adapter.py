@@ -10,39 +10,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
-
-from ggufmake import files
 from ggufmake.errors import UserError
-from ggufmake.llama import fetch
 from ggufmake.llama.build import Build
 from ggufmake.llama.converter import import_converter
 from ggufmake.llama.runtime import Model
-from ggufmake.source.lora import Lora, Tensors
-from ggufmake.source.weights import EMBEDDING
+from ggufmake.llama.tree import Tree
 
 MERGE_INSTEAD = "Set `merge: true` on the adapter."
 
 
-def _write_plain(lora: Lora, folder: Path) -> None:
-    """The same adapter as the converter can take it: llama.cpp knows one scale, alpha / rank, for every tensor."""
-    alpha = lora.alpha or 1.0
-    tensors: Tensors = {}
-    for name, update in lora.updates.items():
-        a, b = update.a.float(), update.b.float() * (update.scale / (alpha / len(update.a)))
-        if update.transposed and not EMBEDDING.search(name):  # the converter transposes them, as it did the base's
-            a, b = b.T, a.T
-        module = name.removesuffix(".weight")
-        tensors |= {f"{module}.lora_A.weight": a.contiguous(), f"{module}.lora_B.weight": b.contiguous()}
-    files.write_json(folder / "adapter_config.json", {"lora_alpha": alpha})
-    save_file(tensors, folder / "adapter_model.safetensors")
-
-
-def convert(lora: Lora, base_view: Path, folder: Path, target: Path) -> None:
-    """`folder` is scratch space, and its name becomes the adapter's."""
-    import_converter()
-    _write_plain(lora, folder)
-    script = str(fetch.tree() / "convert_lora_to_gguf.py")
+def convert(tree: Tree, source: str, base_view: Path, folder: Path, target: Path) -> None:
+    """`folder` holds the adapter from `source`, and its name goes into the file."""
+    import_converter(tree)
+    script = str(tree.folder / "convert_lora_to_gguf.py")
     sys.argv = [
         script,
         "--no-lazy",
@@ -60,7 +40,7 @@ def convert(lora: Lora, base_view: Path, folder: Path, target: Path) -> None:
         raise
     except (Exception, SystemExit) as error:
         logging.exception("the converter failed")
-        raise UserError(f"llama.cpp's converter cannot handle {lora.source}: {error!r}", MERGE_INSTEAD) from None
+        raise UserError(f"llama.cpp's converter cannot handle {source}: {error!r}", MERGE_INSTEAD) from None
 
 
 class AdaptedModel(Model):
@@ -73,6 +53,6 @@ class AdaptedModel(Model):
     @contextmanager
     def _context(self, length: int, batch: int, **settings: object) -> Iterator[Any]:
         with super()._context(length, batch, **settings) as context:
-            adapters = (self._api.llama_adapter_lora_p_ctypes * 1)(self._adapter)
+            adapters = (ctypes.c_void_p * 1)(self._adapter)
             self._api.llama_set_adapters_lora(context, adapters, 1, (ctypes.c_float * 1)(1))
             yield context

@@ -26,7 +26,7 @@ class Passage:
 
 
 @dataclass
-class _Draft:
+class _Sequence:
     passage: Passage
     random: np.random.Generator
     decoded: int = 0
@@ -80,30 +80,30 @@ class BatchedModel(Model):
         A pass over the weights serves all `sequences` at once, and one that ends gives its place to the next opening.
         """
         waiting, passages, progress = iter(openings), list[Passage](), Progress(label, total)
-        drafts: dict[int, _Draft] = {}
+        running: dict[int, _Sequence] = {}
         with self._session(room, sequences) as (context, batch):
             while progress.done < total:
                 for place in range(sequences):
-                    promised = sum(each - len(draft.passage.targets) for draft in drafts.values())
-                    if place not in drafts and progress.done + promised < total:
+                    promised = sum(each - len(sequence.passage.targets) for sequence in running.values())
+                    if place not in running and progress.done + promised < total:
                         opening = next(waiting)
-                        drafts[place] = _Draft(
+                        running[place] = _Sequence(
                             Passage(list(opening), len(opening)), np.random.default_rng([seed, len(passages)])
                         )
-                        passages.append(drafts[place].passage)
-                places = sorted(drafts)
+                        passages.append(running[place].passage)
+                places = sorted(running)
                 rows = [
                     (place, at, tokens[at], at + 1 == len(tokens))
                     for place in places
-                    for tokens in [drafts[place].passage.tokens]
-                    for at in range(drafts[place].decoded, len(tokens))
+                    for tokens in [running[place].passage.tokens]
+                    for at in range(running[place].decoded, len(tokens))
                 ]
                 for place, logits in zip(places, self._step(context, batch, rows), strict=True):
-                    draft, tokens = drafts[place], drafts[place].passage.tokens
-                    draft.decoded = len(tokens)
-                    tokens.append(sample(logits, 1.0, draft.random))
-                    if self.stops(tokens[-1]) or len(tokens) >= min(room, draft.passage.first + each):
+                    sequence, tokens = running[place], running[place].passage.tokens
+                    sequence.decoded = len(tokens)
+                    tokens.append(sample(logits, 1.0, sequence.random))
+                    if self.stops(tokens[-1]) or len(tokens) >= min(room, sequence.passage.first + each):
                         self._forget(context, place)
-                        del drafts[place]
+                        del running[place]
                 progress.add(len(places))
         return passages

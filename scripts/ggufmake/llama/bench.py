@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,12 @@ from typing import Any
 from ggufmake.console import Progress
 from ggufmake.llama import tool
 from ggufmake.llama.build import Build
+from ggufmake.measurements import Rate, Speed
+
+RUN_BEGUN = re.compile(r"run \d+/\d+")
 
 
-def measure(build: Build, gguf: Path, prompt: int, generated: int, repetitions: int) -> dict[str, Any]:
+def measure(build: Build, gguf: Path, prompt: int, generated: int, repetitions: int) -> Speed:
     """Tokens per second when reading a prompt and when generating, each with its standard error."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "model.gguf").symlink_to(gguf.absolute())  # it would split a name at a comma
@@ -20,13 +24,13 @@ def measure(build: Build, gguf: Path, prompt: int, generated: int, repetitions: 
             build.bin("bench") / "llama-bench",
             [*arguments, "--output", "jsonl", "--progress"],
             Path(scratch),
-            r"run \d+/\d+",
+            RUN_BEGUN,
             Progress(f"Timing {gguf.name}", 2 * repetitions),
             "Check that the machine has the memory to run this file.",
         )
     reading, writing = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
 
-    def rate(test: dict[str, Any], tokens: int) -> dict[str, float]:
+    def rate(test: dict[str, Any], tokens: int) -> Rate:
         return {"value": test["avg_ts"], "error": test["stddev_ts"] / math.sqrt(repetitions), "tokens": tokens}
 
     return {

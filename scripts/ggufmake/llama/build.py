@@ -1,27 +1,23 @@
-"""Builds llama.cpp with cmake in the per-user cache, one part at a time."""
+"""One llama.cpp with its options. Each part is compiled into the per-user cache when it is first asked for."""
 
 import json
-import os
-import platform
-import re
-import shutil
-import subprocess
 import sys
-import sysconfig
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
 
 from ggufmake import console, digests, files, paths
 from ggufmake.errors import UserError
-from ggufmake.llama import fetch, pin
+from ggufmake.llama import cmake, jinja_engine, toolchain
+from ggufmake.llama.bindings import Bindings
+from ggufmake.llama.tree import PINNED, Tree
+from ggufmake.manifest import LlamaCppIdentity, OwnBuild
 
-RECIPE = Path(__file__).with_name("lean.cmake")
 LIBRARY_SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
+GGML_LIBRARY = f"libggml-base{LIBRARY_SUFFIX}"
 PARTS = {
     "library": ["llama"],
-    "template": ["test-chat-template"],
+    "template": [jinja_engine.PROGRAM],
     "quantize": ["llama-quantize"],
     "imatrix": ["llama-imatrix"],
     "bench": ["llama-bench"],
@@ -30,56 +26,32 @@ PARTS = {
     "server": ["llama-server", "llama-cli"],
     "tests": ["test-quantize-fns", "test-quantize-perf"],
 }
-OPTIONS = [
-    "-DCMAKE_BUILD_TYPE=Release",
-    "-DBUILD_SHARED_LIBS=ON",
-    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
-    "-DLLAMA_ALL_WARNINGS=OFF",
-    "-DLLAMA_OPENSSL=OFF",
-    "-DLLAMA_BUILD_APP=OFF",
-    "-DLLAMA_BUILD_EXAMPLES=OFF",
-    "-DLLAMA_USE_PREBUILT_UI=OFF",
-    "-DLLAMA_BUILD_NUMBER=0",
-    f"-DLLAMA_BUILD_COMMIT={pin.COMMIT}",
-    "-DGGML_CCACHE=OFF",
-    "-DGGML_METAL=OFF",
-]
 OPENBLAS = ["-DGGML_BLAS=ON", "-DGGML_BLAS_VENDOR=OpenBLAS"]
-
-
-@cache
-def cpu() -> str:
-    """The instructions that a native build may use."""
-    if sys.platform == "darwin":
-        return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True)
-    features = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return f"{platform.machine()} {features[1] if features else ''}"
-
-
-def require_compiler() -> None:
-    for variable, default in (("CC", "cc"), ("CXX", "c++")):
-        compiler = (os.environ.get(variable) or default).split()[0]
-        if not shutil.which(compiler):
-            raise UserError(
-                f"llama.cpp needs a C and a C++ compiler, and {compiler} was not found.",
-                "Install them: `sudo apt install build-essential` on Debian or Ubuntu, "
-                "`sudo dnf install gcc gcc-c++` on Fedora, `xcode-select --install` on macOS.",
-            )
+LEAN_FOLDER, PLAIN_FOLDER, DECLARATIONS = "cmake", "plain", "declarations.json"
 
 
 @dataclass(frozen=True)
 class Build:
-    """The config's `llama_cpp` section. A part that this machine lacks is built when it is first asked for."""
+    """`path` holds a llama-quantize of the user's own, which stands in for the tree's."""
 
+    tree: Tree = PINNED
     openblas: bool = False
     cmake_options: tuple[str, ...] = ()
     path: str | None = None
     threads: int = 1
 
+    @property
+    def argument(self) -> str:
+        """As a rule's `llama_cpp` param gives it to a job."""
+        fields = {"openblas": self.openblas, "cmake_options": self.cmake_options}
+        further = {"path": self.path, "tree": None if self.tree.is_pinned else asdict(self.tree)}
+        return json.dumps(fields | {name: value for name, value in further.items() if value})
+
     @classmethod
-    def of(cls, argument: str) -> "Build":
-        """From a rule's `llama_cpp` param."""
-        return cls(**json.loads(argument))
+    def parse(cls, argument: str) -> "Build":
+        fields = json.loads(argument)
+        tree = Tree(**fields["tree"]) if "tree" in fields else PINNED
+        return cls(tree, fields["openblas"], tuple(fields["cmake_options"]), fields.get("path"))
 
     @property
     def options(self) -> list[str]:
@@ -87,80 +59,85 @@ class Build:
 
     @cached_property
     def folder(self) -> Path:
-        key = files.digest(pin.SHA256, OPTIONS, self.options, RECIPE.read_text(), cpu(), platform.libc_ver())
-        return paths.cache() / f"build-{key}"
+        """One for each toolchain. A machine with no compiler, as compute nodes often are, takes the fullest."""
+        recipe = [cmake.OPTIONS, cmake.EXACT.read_text(), cmake.LEAN.read_text()]
+        family = (
+            paths.cache()
+            / f"build-{files.digest(self.tree.compiled_sha256, recipe, self.options, toolchain.machine())}"
+        )
+        if compilers := toolchain.identity():
+            return family / files.digest(compilers)
+        return max(sorted(family.glob("*/")), key=lambda folder: len([*folder.glob("*.done")]), default=family / "none")
 
     def bin(self, part: str) -> Path:
         """The folder that holds this part's programs and libraries."""
         done = self.folder / f"{part}.done"
         if not done.exists():
-            require_compiler()
+            toolchain.require()
             with files.locked(self.folder / "lock", "Waiting for another job to build llama.cpp") as lock:
                 if not done.exists():
-                    self._compile(part, lock)
-                    done.touch()
-        return self.folder / "cmake" / "bin"
+                    files.write_text(done, self._compile(part, lock))
+        return self.folder / done.read_text() / "bin"
 
-    def ggml_library(self) -> Path:
-        return self.bin("library") / f"libggml-base{LIBRARY_SUFFIX}"
+    @cached_property
+    def llama(self) -> Bindings:
+        return _bindings(self.tree, self.folder, self.bin("library") / f"libllama{LIBRARY_SUFFIX}")
+
+    def ggml(self, library: Path | None = None) -> Bindings:
+        return _bindings(self.tree, self.folder, library or self.bin("library") / GGML_LIBRARY)
 
     def quantizer(self) -> Path:
-        return own_quantizer(self.path) if self.path else self.bin("quantize") / "llama-quantize"
+        return _own_quantizer(self.path) if self.path else self.bin("quantize") / "llama-quantize"
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> LlamaCppIdentity:
         """What a manifest says of this llama.cpp."""
-        return {"commit": pin.COMMIT, "source": pin.REQUIREMENT, "sha256": pin.SHA256, "cmake_options": self.options}
+        tree = self.tree
+        return {"commit": tree.commit, "source": tree.source, "sha256": tree.sha256, "cmake_options": self.options}
 
-    def quantizer_identity(self) -> dict[str, Any]:
+    def quantizer_identity(self) -> LlamaCppIdentity | OwnBuild:
         """What a manifest says of the llama-quantize that wrote a file."""
         if not self.path:
             return self.identity()
-        programs = (self.quantizer(), self.quantizer().with_name(f"libggml-base{LIBRARY_SUFFIX}"))
+        programs = (self.quantizer(), self.quantizer().with_name(GGML_LIBRARY))
         return {"own_build": {path.name: digests.of(path) for path in programs if path.exists()}}
 
-    def _compile(self, part: str, lock: int) -> None:
+    def _compile(self, part: str, lock: int) -> str:
+        """Returns the name of the folder in which it worked."""
         console.say(f"Building llama.cpp ({part}) in {self.folder}")
-        folder, configured = self.folder / "cmake", self.folder / "configured"
-        if not configured.exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            # ninja watches this file, so it must outlive any one installation of ggufmake.
-            recipe = shutil.copyfile(RECIPE, self.folder / RECIPE.name)
-            include = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={recipe}"
-            self._cmake(["-S", str(fetch.tree()), "-B", str(folder), "-GNinja", include, *OPTIONS, *self.options], lock)
-            configured.touch()
-        elif not Path(re.findall("CMAKE_MAKE_PROGRAM:.*=(.*)", (folder / "CMakeCache.txt").read_text())[0]).exists():
-            self._cmake(["-UCMAKE_MAKE_PROGRAM", str(folder)], lock)  # it was in a virtual environment now deleted
-        self._cmake(["--build", str(folder), "-j", str(self.threads), "--target", *PARTS[part]], lock)
+        if part == "library":
+            from ggufmake.llama import headers
 
-    def _cmake(self, arguments: list[str], lock: int) -> None:
-        # cmake and ninja come with ggufmake, whose environment may not be activated.
-        environment = {**os.environ, "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
-        progress, lines = console.Progress("Building llama.cpp", 0), []
-        with subprocess.Popen(
-            ["cmake", *arguments],
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            pass_fds=[lock],  # an orphaned build keeps the lock until it ends
-        ) as process:
-            for line in process.stdout or ():
-                print(line, end="")
-                lines.append(line)
-                if step := re.match(r"\[\d+/(\d+)\]", line):
-                    progress.total = int(step[1])
-                    progress.add()
-        if process.returncode:
-            first = next((n for n, line in enumerate(lines) if re.search("error|FAILED", line, re.IGNORECASE)), -20)
+            files.write_json(self.folder / DECLARATIONS, headers.declarations(self.tree))
+        options = [f"-DLLAMA_BUILD_COMMIT={(self.tree.commit or 'unknown')[:8]}", *self.options]
+
+        def attempt(name: str, *recipes: Path) -> str:
+            project = cmake.Project(self.tree.folder, self.folder / name, list(recipes), options, lock)
+            project.compile(PARTS[part], self.threads)
+            return name
+
+        try:
+            attempt(LEAN_FOLDER, cmake.EXACT, cmake.LEAN)
+            if part == "template":  # it is linked with symbols left out, so only a run shows that it needs none
+                jinja_engine.try_out(self.folder / LEAN_FOLDER / "bin")
+            return LEAN_FOLDER
+        except (cmake.CompileError, jinja_engine.TemplateError):
+            console.say(f"The quick way to build llama.cpp ({part}) failed, so it is built plainly. That takes longer.")
+        try:
+            return attempt(PLAIN_FOLDER, cmake.EXACT)
+        except cmake.CompileError as error:
             hint = " OpenBLAS needs libopenblas-dev and pkg-config." if self.openblas else ""
             raise UserError(
-                "llama.cpp did not build:\n" + "".join(line[:300] for line in lines[first:][:20]),
+                f"llama.cpp did not build:\n{error}",
                 f"Check llama_cpp in the config, the compiler (it needs C++17) and the free space in the cache.{hint}",
-            )
+            ) from None
 
 
-def own_quantizer(path: str) -> Path:
+@cache
+def _bindings(tree: Tree, folder: Path, library: Path) -> Bindings:
+    return Bindings(tree, files.read_json(folder / DECLARATIONS), library)
+
+
+def _own_quantizer(path: str) -> Path:
     root = Path(path).expanduser().absolute()
     for candidate in (root, *(root / folder / "llama-quantize" for folder in (".", "bin", "build/bin"))):
         if candidate.is_file():

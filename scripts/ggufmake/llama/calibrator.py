@@ -1,6 +1,7 @@
 """llama-imatrix's command line."""
 
 import math
+import re
 from pathlib import Path
 
 from ggufmake.console import Progress
@@ -8,6 +9,7 @@ from ggufmake.llama import tool
 from ggufmake.llama.build import Build
 
 CHUNK = 512
+CHUNK_DONE = re.compile(r"\[\d+\][\d.]+,")
 
 
 def calibrate(build: Build, gguf: Path, corpus: Path, tokens: int, context: int, embeds: bool, output: Path) -> None:
@@ -24,4 +26,4 @@ def calibrate(build: Build, gguf: Path, corpus: Path, tokens: int, context: int,
     ]
     progress = Progress(f"Calibrating {gguf.name}", chunks)
     remedy = "Try another `calibration_text`, or name a ready-made file as `imatrix`."
-    tool.run(build.bin("imatrix") / "llama-imatrix", arguments, corpus.parent, r"\[\d+\][\d.]+,", progress, remedy)
+    tool.run(build.bin("imatrix") / "llama-imatrix", arguments, corpus.parent, CHUNK_DONE, progress, remedy)

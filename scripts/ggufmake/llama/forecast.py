@@ -1,25 +1,23 @@
 """The size that a type's file will have, from llama-quantize's dry run."""
 
 import io
-import struct
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from ggufmake.llama import imatrix_file
 from ggufmake.llama.build import Build
 from ggufmake.llama.gguf_file import GgufFile
-from ggufmake.llama.quantizer import Plan, Quantizer
+from ggufmake.llama.quantizer import Quantizer, TypePlan
 
 # The most that llama-quantize adds to the header, which is the names of an imatrix and its corpus.
 ADDED_METADATA = 640
-# An imatrix changes some plans merely by being there, so one entry in the old format can stand for one not yet made.
-ANY_IMATRIX = struct.pack("<ii1siif", 1, 1, b"x", 1, 1, 1.0)
 
 
-def plan(build: Build, base: Path, quant: str, with_imatrix: bool) -> Plan:
+def plan(build: Build, base: Path, quant: str, with_imatrix: bool) -> TypePlan:
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
         imatrix = Path(scratch, "any.dat")
-        imatrix.write_bytes(ANY_IMATRIX)
+        imatrix.write_bytes(imatrix_file.STAND_IN)
         return Quantizer(build, quant, imatrix if with_imatrix else None).plan(base)
 
 
@@ -29,4 +27,4 @@ def size_with(base: GgufFile, types: dict[str, str]) -> int:
 
 
 def size(build: Build, base: Path, quant: str, with_imatrix: bool) -> int:
-    return size_with(GgufFile(base, build.ggml_library()), plan(build, base, quant, with_imatrix).types)
+    return size_with(GgufFile(base, build), plan(build, base, quant, with_imatrix).types)

@@ -1,40 +1,28 @@
 """ggml's own quantizers, called through libggml-base. Every call is thread-safe and releases the GIL."""
 
 import ctypes
-from ctypes import c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-# ggml does not export its number of types. These are the pinned source's, and those of any build that has bf16.
-TYPE_COUNT = 44
-LASTING_TYPE_COUNT = 31
+from ggufmake.llama.build import Build
 
 
-class _Traits(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("block_size", c_int64),
-        ("interleave", c_int64),
-        ("block_bytes", c_size_t),
-        ("is_quantized", ctypes.c_bool),
-        ("to_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
-    )
+def _floats(values: NDArray[np.float32]) -> object:
+    return values.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
 
 
 class Ggml:
-    """One build of libggml-base. Types go by ggml's names, such as "q4_K" and "bf16"."""
+    """Types go by ggml's names, such as "q4_K" and "bf16"."""
 
-    def __init__(self, library: Path, type_count: int = TYPE_COUNT) -> None:
-        self._library = ctypes.CDLL(str(library))
-        self._library.ggml_quantize_chunk.argtypes = (c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)
-        self._library.ggml_quantize_chunk.restype = c_size_t
-        self._library.ggml_quantize_requires_imatrix.restype = ctypes.c_bool
-        self._library.ggml_get_type_traits.restype = ctypes.POINTER(_Traits)
-        table = {type_id: self._library.ggml_get_type_traits(type_id).contents for type_id in range(type_count)}
-        self._traits = {type_id: traits for type_id, traits in table.items() if traits.block_size}  # not retired
-        self._names = {type_id: traits.name.decode() for type_id, traits in self._traits.items()}
+    def __init__(self, build: Build, encoding_library: Path | None = None) -> None:
+        """Another libggml-base may do the quantizing. It gets only arrays and type numbers, which GGUF fixes."""
+        self._api = api = build.ggml()
+        self._quantize_chunk = build.ggml(encoding_library).ggml_quantize_chunk
+        table = {type_id: api.ggml_get_type_traits(type_id).contents for type_id in range(api.GGML_TYPE_COUNT)}
+        self._traits = {type_id: traits for type_id, traits in table.items() if traits.blck_size}  # not retired
+        self._names = {type_id: traits.type_name.decode() for type_id, traits in self._traits.items()}
         self._ids = {name: type_id for type_id, name in self._names.items()}
 
     def type_name(self, type_id: int) -> str:
@@ -48,13 +36,13 @@ class Ggml:
         return self._ids[name]
 
     def block_size(self, name: str) -> int:
-        return int(self._traits[self.type_id(name)].block_size)
+        return int(self._traits[self.type_id(name)].blck_size)
 
     def row_bytes(self, name: str, width: int) -> int:
         blocks, spare = divmod(width, self.block_size(name))
         if spare:
             raise ValueError(f"{name} needs a width that divides by {self.block_size(name)}, not {width}")
-        return blocks * int(self._traits[self.type_id(name)].block_bytes)
+        return blocks * int(self._traits[self.type_id(name)].type_size)
 
     def quantize(
         self, name: str, rows: NDArray[np.float32], importance: NDArray[np.float32] | None = None
@@ -67,12 +55,12 @@ class Ggml:
             importance = np.ascontiguousarray(importance, np.float32)
             if importance.shape != (width,):
                 raise ValueError(f"rows of width {width} do not fit importances of shape {importance.shape}")
-        elif self._library.ggml_quantize_requires_imatrix(type_id):
+        elif self._api.ggml_quantize_requires_imatrix(type_id):
             raise ValueError(f"{name} needs an importance matrix")  # ggml would abort the process
         out = np.zeros((count, self.row_bytes(name, width)), np.uint8)
         if out.size:
-            weights = None if importance is None else importance.ctypes.data
-            self._library.ggml_quantize_chunk(type_id, rows.ctypes.data, out.ctypes.data, 0, count, width, weights)
+            weights = None if importance is None else _floats(importance)
+            self._quantize_chunk(type_id, _floats(rows), out.ctypes.data, 0, count, width, weights)
         return out
 
     def dequantize(
@@ -80,10 +68,10 @@ class Ggml:
     ) -> NDArray[np.float32]:
         traits = self._traits[self.type_id(name)]
         data = np.ascontiguousarray(data)
-        blocks, spare = divmod(data.shape[1] * data.itemsize, traits.block_bytes)
+        blocks, spare = divmod(data.shape[1] * data.itemsize, traits.type_size)
         if spare:
             raise ValueError(f"{data.shape[1]} bytes are not a whole number of {name} blocks")
-        shape = (len(data), blocks * traits.block_size)
+        shape = (len(data), blocks * traits.blck_size)
         if out is None:
             out = np.empty(shape, np.float32)
         elif out.shape != shape or out.dtype != np.float32 or not (out.flags.c_contiguous and out.flags.writeable):
@@ -91,7 +79,7 @@ class Ggml:
         if name == "f32":
             np.copyto(out, data.view(np.float32))
         elif traits.to_float:
-            traits.to_float(data.ctypes.data, out.ctypes.data, out.size)
+            traits.to_float(data.ctypes.data, _floats(out), out.size)
         else:
             raise ValueError(f"ggml cannot turn {name} into floats")
         return out

@@ -6,50 +6,22 @@ import mmap
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggufmake.errors import UserError
+from ggufmake.llama.build import Build
 from ggufmake.llama.ggml import Ggml
 
 SLAB_WEIGHTS = 1 << 20
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 
 
-class _Options(ctypes.Structure):
-    _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
-
-
-@cache
-def _parser(library: Path) -> ctypes.CDLL:
-    loaded = ctypes.CDLL(str(library))
-    tensor = (c_void_p, c_int64)
-    for name, result, arguments in (
-        ("init_from_file", c_void_p, (c_char_p, _Options)),
-        ("free", None, (c_void_p,)),
-        ("get_n_tensors", c_int64, (c_void_p,)),
-        ("get_meta_size", c_size_t, (c_void_p,)),
-        ("get_meta_data", None, (c_void_p, c_void_p)),
-        ("get_data_offset", c_size_t, (c_void_p,)),
-        ("get_tensor_name", c_char_p, tensor),
-        ("get_tensor_ne", POINTER(c_int64), tensor),
-        ("get_tensor_type", c_int, tensor),
-        ("get_tensor_offset", c_size_t, tensor),
-        ("get_tensor_size", c_size_t, tensor),
-        ("set_tensor_type", None, (c_void_p, c_char_p, c_int)),
-    ):
-        function = getattr(loaded, f"gguf_{name}")
-        function.restype, function.argtypes = result, arguments
-    return loaded
-
-
 @dataclass(frozen=True)
-class Tensor:
+class TensorEntry:
     name: str
     type: str
     shape: tuple[int, ...]  # in ggml's order: the width first
@@ -73,8 +45,8 @@ class Tensor:
 
 
 class GgufFile:
-    def __init__(self, path: Path, library: Path) -> None:
-        self.path, self._parser, self._ggml = path, _parser(library), Ggml(library)
+    def __init__(self, path: Path, build: Build) -> None:
+        self.path, self._parser, self._ggml = path, build.ggml(), Ggml(build)
         with self._parsed() as context, path.open("rb") as file:
             self.tensors = self._tensors(context, self._parser.gguf_get_data_offset(context))
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -84,7 +56,7 @@ class GgufFile:
 
     @contextmanager
     def _parsed(self) -> Iterator[int]:
-        context = self._parser.gguf_init_from_file(os.fsencode(self.path), _Options(no_alloc=True))
+        context = self._parser.gguf_init_from_file(os.fsencode(self.path), self._parser.gguf_init_params(no_alloc=True))
         if not context:
             raise UserError(f"{self.path} is not a GGUF file, or is damaged.", "Delete it and run the command again.")
         try:
@@ -92,7 +64,7 @@ class GgufFile:
         finally:
             self._parser.gguf_free(context)
 
-    def _tensors(self, context: int, start: int) -> dict[str, Tensor]:
+    def _tensors(self, context: int, start: int) -> dict[str, TensorEntry]:
         parser, tensors = self._parser, {}
         for index in range(parser.gguf_get_n_tensors(context)):
             name = parser.gguf_get_tensor_name(context, index).decode()
@@ -101,7 +73,7 @@ class GgufFile:
                 shape.pop()
             kind = self._ggml.type_name(parser.gguf_get_tensor_type(context, index))
             offset = start + parser.gguf_get_tensor_offset(context, index)
-            tensors[name] = Tensor(name, kind, tuple(shape), offset, parser.gguf_get_tensor_size(context, index))
+            tensors[name] = TensorEntry(name, kind, tuple(shape), offset, parser.gguf_get_tensor_size(context, index))
         return tensors
 
     def release(self, name: str | None = None) -> None:
@@ -114,7 +86,7 @@ class GgufFile:
         tensor = self.tensors[name]
         return self._bytes[tensor.offset : tensor.offset + tensor.size].reshape(tensor.rows, -1)
 
-    def retyped(self, types: Mapping[str, str]) -> tuple[bytes, dict[str, Tensor]]:
+    def retyped(self, types: Mapping[str, str]) -> tuple[bytes, dict[str, TensorEntry]]:
         """The header and layout of this same file with some tensors at other types."""
         with self._parsed() as context:
             for name, kind in types.items():
@@ -123,7 +95,7 @@ class GgufFile:
             self._parser.gguf_get_meta_data(context, header)
             return header.raw, self._tensors(context, len(header))
 
-    def lay_out(self, path: Path, types: Mapping[str, str]) -> dict[str, Tensor]:
+    def lay_out(self, path: Path, types: Mapping[str, str]) -> dict[str, TensorEntry]:
         """Gives a file that header, and room for its tensors. Any that it already holds are kept."""
         header, layout = self.retyped(types)
         path.touch()

@@ -1,9 +1,7 @@
 # Included into llama.cpp's own project. It spends the optimiser only on code that a profile can see.
+# Where a tree does not fit it, the part is built again without it.
 
 function(ggufmake_tune)
-  # A fused multiply-add changes the quantized bytes, and compilers fuse wherever the CPU can.
-  target_compile_options(ggml-base PRIVATE -ffp-contract=off)
-
   # All arithmetic is in ggml, which keeps its flags. The rest builds graphs and parses arguments.
   set(headers <algorithm> <array> <filesystem> <fstream> <functional> <map> <memory> <optional> <regex> <set>
               <sstream> <string> <thread> <unordered_map> <unordered_set> <vector>)
@@ -37,15 +35,16 @@ function(ggufmake_trim_common)
   set_target_properties(common-core PROPERTIES
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   target_compile_features(common-core PUBLIC cxx_std_17)
-  target_compile_options(common-core PRIVATE -O0 -ffunction-sections -fdata-sections)
+  target_compile_options(common-core PRIVATE -O0 -fplt -ffunction-sections -fdata-sections)
   target_link_libraries(common-core PUBLIC llama llama-common-base vendor::nlohmann vendor::sheredom)
   target_link_options(common-core INTERFACE LINKER:--gc-sections)
   set_target_properties(llama-quantize-impl llama-gguf-split PROPERTIES LINK_LIBRARIES common-core INTERFACE_LINK_LIBRARIES "")
 
   # The renderer's self-tests name the chat parsers, which its --no-common mode never reaches. In a shared library
-  # they can stay undefined, so the program is just a shell around one.
+  # they can stay undefined, so the program is just a shell around one. That needs lazy binding, which -fno-plt in the
+  # user's flags would turn off.
   add_library(template-renderer SHARED ${CMAKE_SOURCE_DIR}/tests/test-chat-template.cpp)
-  target_compile_options(template-renderer PRIVATE -O0)
+  target_compile_options(template-renderer PRIVATE -O0 -fplt)
   target_link_libraries(template-renderer PRIVATE common-core)
   target_link_options(template-renderer PRIVATE LINKER:-z,lazy)
   set_target_properties(test-chat-template PROPERTIES

@@ -25,16 +25,20 @@ class Overhead:
 
 
 class _Simulation(Model):
-    def overhead(self, context: int) -> Overhead:
+    def overhead(self, context: int) -> Overhead | None:
         context = min(context, self.context_length or context)
         # llama.cpp's tools keep only the window of a sliding-window layer, though the library's default keeps it all.
         with transcript() as lines, self._context(context, min(context, 2048), swa_full=False):
             log = "".join(lines)
         buffers = {(device, kind): float(size) for device, kind, size in BUFFER.findall(log)}  # the last plan counts
+        if not buffers:
+            return None
         return Overhead(context, round(MIB * sum(map(float, CACHE.findall(log)))), round(MIB * sum(buffers.values())))
 
 
 def overhead(build: Build, gguf: Path, context: int) -> Overhead:
     """For one conversation of this length, or of the model's own limit if that is lower. Nothing is allocated."""
     with _Simulation(build, gguf, simulated=True) as model:
-        return model.overhead(context)
+        if found := model.overhead(context):
+            return found
+    raise build.tree.unfamiliar("it does not log its buffers in the usual form")

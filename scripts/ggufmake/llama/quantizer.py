@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggufmake.errors import UserError
-from ggufmake.llama.build import LIBRARY_SUFFIX, Build
+from ggufmake.llama.build import GGML_LIBRARY, Build
 from ggufmake.llama.gguf_file import GgufFile
 
 TENSOR = re.compile(r"^\[ *\d+/ *\d+\] (\S+) +- \[.*?\], type = +(\w+), size = .*?(?:\((\w+)\))?$", re.MULTILINE)
 FALLBACK = re.compile(r"warning: (\S+) +- ncols +(\d+) not divisible by +(\d+) \(required for type +(\w+)\)")
+REASON = re.compile("failed|invalid|Missing")
+BUFFER_OPTION = "--max-buffer-size"
 
 
 @dataclass(frozen=True)
-class Plan:
+class TypePlan:
     types: dict[str, str]
     fallbacks: dict[str, str]
 
@@ -36,22 +38,27 @@ class Quantizer:
 
     def ggml_library(self) -> Path | None:
         """The library that does this program's arithmetic. A static build has none."""
-        library = self.build.quantizer().with_name(f"libggml-base{LIBRARY_SUFFIX}")
+        library = self.build.quantizer().with_name(GGML_LIBRARY)
         return library if library.exists() else None
 
-    def plan(self, source: Path) -> Plan:
+    def plan(self, source: Path) -> TypePlan:
         output = self._run(["--dry-run", str(source), self.quant], lambda _: None)
         types = {name: planned or current for name, current, planned in TENSOR.findall(output)}
+        if not types:
+            raise self.build.tree.unfamiliar("llama-quantize's dry run lists no tensors in the usual form")
         fallbacks = {
             name: f"{wanted} needs a width that divides by {block}, and this one is {width}"
             for name, width, block, wanted in FALLBACK.findall(output)
         }
-        return Plan(types, fallbacks)
+        return TypePlan(types, fallbacks)
 
     def write(self, source: Path, target: Path, on_tensor: Callable[[str], None]) -> None:
         # Its default buffers grow with the largest tensor, to 8 GB. Their size does not change the bytes.
-        buffers = [] if self.build.path else ["--max-buffer-size", "256"]
+        buffers = [BUFFER_OPTION, "256"] if BUFFER_OPTION in self._usage() else []
         self._run([*buffers, str(source), str(target), self.quant, str(self.build.threads)], on_tensor)
+
+    def _usage(self) -> str:
+        return subprocess.run([self.build.quantizer(), "--help"], capture_output=True, text=True).stdout
 
     def _run(self, arguments: list[str], on_tensor: Callable[[str], None]) -> str:
         imatrix = ["--imatrix", str(self.imatrix)] if self.imatrix else []
@@ -68,13 +75,13 @@ class Quantizer:
         output = "".join(lines)
         print(output, end="")
         if process.returncode:
-            reasons = [line for line in lines if re.search("failed|invalid|Missing", line)] or lines[-5:]
+            reasons = [line for line in lines if REASON.search(line)] or lines[-5:]
             full = "iostream error" in output or process.returncode == -signal.SIGXFSZ
             raise UserError(
                 f"llama-quantize could not make {self.quant}:\n{''.join(reasons).strip()}",
                 "The disk is full. Free some space and run the command again."
                 if full
                 else "Choose another type"
-                + (", or an imatrix that was made from this model." if self.imatrix else "."),
+                + (", or an imatrix that was made from this model." if self.imatrix else ", or set `imatrix: true`."),
             )
         return output

@@ -1,4 +1,4 @@
-"""Runs a GGUF through llama-cpp-python, on the library that cmake built."""
+"""Runs a GGUF in this process, on the library that cmake built."""
 
 import codecs
 import ctypes
@@ -17,20 +17,12 @@ from numpy.typing import NDArray
 
 from ggufmake.console import Progress
 from ggufmake.errors import UserError
-from ggufmake.llama import fetch
+from ggufmake.llama import pin
+from ggufmake.llama.bindings import Bindings
 from ggufmake.llama.build import Build
 
 _complaints: list[str] = []
 _transcripts: list[list[str]] = []
-
-
-@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
-def _log(level: int, text: bytes, _: object) -> None:
-    for lines in _transcripts:
-        lines.append(text.decode(errors="replace"))
-    if level == 4:  # GGML_LOG_LEVEL_ERROR
-        _complaints.append(text.decode(errors="replace").strip())
-        print(_complaints[-1], file=sys.stderr)
 
 
 @contextmanager
@@ -44,16 +36,29 @@ def transcript() -> Iterator[list[str]]:
 
 
 @cache
-def bindings(library_folder: Path) -> Any:
-    """The bindings come from the same source package as the library, so the two always match."""
-    os.environ["LLAMA_CPP_LIB_PATH"] = str(library_folder)
-    sys.path.insert(0, str(fetch.package()))
+def _start(api: Bindings) -> object:
+    """Returns the log callback, which the cache keeps alive."""
+
+    def log(level: int, text: bytes, _: object) -> None:
+        for lines in _transcripts:
+            lines.append(text.decode(errors="replace"))
+        if level == api.GGML_LOG_LEVEL_ERROR:
+            _complaints.append(text.decode(errors="replace").strip())
+            print(_complaints[-1], file=sys.stderr)
+
+    api.llama_log_set(callback := api.ggml_log_callback(log), None)
+    api.llama_backend_init()
+    return callback
+
+
+def _llama_cpp_python(build: Build) -> Any:
+    """It comes from the pinned source package, and fits no other tree's library."""
+    os.environ["LLAMA_CPP_LIB_PATH"] = str(build.bin("library"))
+    sys.path.insert(0, str(pin.package()))
     try:
         import llama_cpp
     finally:
         sys.path.pop(0)
-    llama_cpp.llama_log_set(_log, None)
-    llama_cpp.llama_backend_init()
     return llama_cpp
 
 
@@ -69,6 +74,7 @@ class Model:
     """A loaded file. It is mapped, not copied, unless `for_generation` lets llama.cpp repack it for speed.
 
     A `simulated` one reads no weights and allocates nothing: llama.cpp only logs what it would need.
+    With `as_users_would`, the pinned tree is called through llama-cpp-python.
     """
 
     def __init__(
@@ -79,9 +85,11 @@ class Model:
         vocab_only: bool = False,
         for_generation: bool = False,
         simulated: bool = False,
+        as_users_would: bool = False,
         overrides: Mapping[str, str | bool] | None = None,
     ) -> None:
-        self._api = api = bindings(build.bin("library"))
+        self._api = api = _llama_cpp_python(build) if as_users_would and build.tree.is_pinned else build.llama
+        _start(build.llama)
         self._threads, self._offload = build.threads, for_generation
         options = api.llama_model_default_params()
         options.vocab_only, options.use_extra_bufts = vocab_only, for_generation
@@ -186,7 +194,11 @@ class Model:
     def outputs(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """Each position's logits or, for an embedding model, its vector, as exactly as llama.cpp can compute them."""
         api = self._api
-        exact = {"type_k": api.GGML_TYPE_F32, "type_v": api.GGML_TYPE_F32, "flash_attn_type": 0}
+        exact = {
+            "type_k": api.GGML_TYPE_F32,
+            "type_v": api.GGML_TYPE_F32,
+            "flash_attn_type": api.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+        }
         with self._context(len(tokens), len(tokens), pooling_type=api.LLAMA_POOLING_TYPE_NONE, **exact) as context:
             self._decode(context, tokens, every_output=True)
             if self.embeds:

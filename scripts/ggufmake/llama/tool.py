@@ -10,8 +10,10 @@ from ggufmake.console import Progress
 from ggufmake.errors import UserError
 
 
-def run(program: Path, arguments: Sequence[object], folder: Path, step: str, progress: Progress, remedy: str) -> str:
-    """Returns all that it printed. Each match of the pattern `step` in that is one step of progress."""
+def run(
+    program: Path, arguments: Sequence[object], folder: Path, step: re.Pattern[str], progress: Progress, remedy: str
+) -> str:
+    """Returns all that it printed. Each match of `step` in that is one step of progress."""
     # The programs read their options from these too, and a result must not depend on the user's shell.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
     command, output = [str(program), *map(str, arguments)], ""
@@ -22,7 +24,7 @@ def run(program: Path, arguments: Sequence[object], folder: Path, step: str, pro
         while process.stdout and (text := process.stdout.read(1 << 16).decode(errors="replace")):
             print(text, end="", flush=True)
             output += text
-            progress.add(len(re.findall(step, output)) - progress.done)
+            progress.add(len(step.findall(output)) - progress.done)
     if process.returncode:
         ending = "\n".join(output.splitlines()[-8:])
         if process.returncode == -9:

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from ggufmake.manifest import Provenance
 from ggufmake.source.snapshot import Snapshot
 
 VOCABULARY = re.compile(r"(tokenizer|vocab)\.json|vocab\.txt|.*\.model")
@@ -21,7 +21,7 @@ class _Finetuned(Snapshot):
     def path(self, name: str) -> Path:
         return (self.adapter if name in _brought(self.adapter) else self.base).path(name)
 
-    def provenance(self) -> dict[str, Any]:
+    def provenance(self) -> Provenance:
         return self.base.provenance()
 
 

@@ -15,7 +15,6 @@ from ggufmake.source import weights
 from ggufmake.source.snapshot import Snapshot
 from ggufmake.source.support import MERGE_WITH_PEFT
 from ggufmake.source.weights import EMBEDDING, HEAD
-from ggufmake.stages.convert.checks.tensors import is_finite
 
 Tensors = dict[str, torch.Tensor]
 PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
@@ -56,7 +55,7 @@ class Lora:
         for key, tensor in weights.tensors(adapter).items():
             part = PART.fullmatch(plain := weights.plain_name(key))
             wanted = f"{part[1]}.weight" if part else plain
-            if not is_finite(tensor):
+            if not weights.is_finite(tensor):
                 raise UserError(f"The adapter's tensor {key} holds NaN or infinity.", "Use an earlier checkpoint.")
             if not (name := names.get(OUTER_NAMES.sub("", wanted))):
                 if not HEAD.search(wanted):
@@ -95,9 +94,13 @@ class Lora:
                 raise UserError(f"The adapter is for a {name} of {fits}, and it is {[*shapes[name]]}.", wrong_base)
         if not updates and not replacements:
             raise UserError(f"{adapter.path(adapter.weights[0])} holds no tensors.", "Save the adapter again.")
-        if PurePath(trained_on).name.lower() not in base.source.lower():
-            console.say(f"{adapter.source} names {trained_on} as its base. Make sure that {base.source} is that model.")
         return cls(adapter.source, float(config.get("lora_alpha", 8)), updates, replacements, tied)
+
+
+def mention_another_base(adapter: Snapshot, base: Snapshot) -> None:
+    trained_on = adapter.json("adapter_config.json").get("base_model_name_or_path") or "its own base model"
+    if PurePath(trained_on).name.lower() not in base.source.lower():
+        console.say(f"{adapter.source} names {trained_on} as its base. Make sure that {base.source} is that model.")
 
 
 def _tied_pair(base: Snapshot, stored: Tensors, embedding: str, head: str) -> tuple[str, str] | None:

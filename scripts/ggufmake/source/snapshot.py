@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from ggufmake import digests, files
 from ggufmake.errors import UserError
+from ggufmake.manifest import Provenance
 
 WAIT_FOR_WRITER = "Once nothing writes to it any more, run the command again."
 
@@ -56,5 +57,5 @@ class Snapshot:
         config = self.json("config.json")
         return config | {key: value for key, value in (config.get("text_config") or {}).items() if value is not None}
 
-    def provenance(self) -> dict[str, Any]:
+    def provenance(self) -> Provenance:
         return {"source": self.source, "commit": self.commit, "files": self.sha256}

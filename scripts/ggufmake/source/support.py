@@ -1,13 +1,13 @@
 """Refuses, from the small files alone, a source that could never give a right GGUF."""
 
-import ast
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from ggufmake import console, files
 from ggufmake.errors import UserError, nearest
-from ggufmake.llama import fetch, pin
+from ggufmake.llama import abilities
+from ggufmake.llama.tree import ANOTHER_TREE, Tree
 from ggufmake.source import card, selection
 from ggufmake.source.snapshot import read_object
 
@@ -19,15 +19,7 @@ LORA_VARIANTS = (
 )  # fmt: skip
 
 
-def architectures() -> list[str]:
-    """Those that the converter knows, read from its table without the seconds that importing it takes."""
-    for node in ast.parse((fetch.tree() / "conversion" / "__init__.py").read_text()).body:
-        if isinstance(node, ast.AnnAssign) and node.value and ast.unparse(node.target) == "TEXT_MODEL_MAP":
-            return list(ast.literal_eval(node.value))
-    raise RuntimeError("the converter has no TEXT_MODEL_MAP")
-
-
-def declared_architectures(config: dict[str, Any]) -> list[str]:
+def declared_architectures(tree: Tree, config: dict[str, Any]) -> list[str]:
     """Where config.json names no class, its model_type settles which one transformers would use."""
     declared = [*(config.get("architectures") or []), *((config.get("text_config") or {}).get("architectures") or [])]
     if declared or not (kind := config.get("model_type")):
@@ -36,10 +28,25 @@ def declared_architectures(config: dict[str, Any]) -> list[str]:
 
     tables = (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_MAPPING_NAMES)
     classes = [table[kind] for table in tables if kind in table]
-    return [name for name in classes if name in architectures()][:1] or classes[:1] or [kind]
+    return [name for name in classes if name in abilities.architectures(tree)][:1] or classes[:1] or [kind]
 
 
-def check(source: str, folder: Path, names: Collection[str]) -> None:
+def require_architecture(tree: Tree, source: str, config: dict[str, Any]) -> list[str]:
+    declared, known = declared_architectures(tree, config), abilities.architectures(tree)
+    if not declared:
+        raise UserError(
+            f"{source}'s config.json has no architectures or model_type.", "Use the model's own config.json."
+        )
+    if not set(declared) & set(known):
+        close = nearest(str(declared[0]), known)
+        raise UserError(
+            f"The architecture {declared[0]} in {source}'s config.json is not supported by {tree.title}.",
+            ANOTHER_TREE + (f" {close}" if close.endswith("?") else ""),
+        )
+    return declared
+
+
+def check(tree: Tree, source: str, folder: Path, names: Collection[str]) -> None:
     has_weights = any(
         name.endswith((".safetensors", ".bin")) and name.startswith(("model", "pytorch")) for name in names
     )
@@ -66,17 +73,7 @@ def check(source: str, folder: Path, names: Collection[str]) -> None:
     if "hf_quant_config.json" in names:
         raise UserError(f"{source} is already quantized: it has hf_quant_config.json.", USE_ORIGINAL)
 
-    declared, known = declared_architectures(config), architectures()
-    if not declared:
-        raise UserError(
-            f"{source}'s config.json has no architectures or model_type.", "Use the model's own config.json."
-        )
-    if not set(declared) & set(known):
-        close = nearest(str(declared[0]), known)
-        raise UserError(
-            f"llama.cpp {pin.COMMIT} does not support the architecture {declared[0]} in {source}'s config.json.",
-            "Choose a model of another architecture." + (f" {close}" if close.endswith("?") else ""),
-        )
+    declared = require_architecture(tree, source, config)
     if config.get("is_encoder_decoder"):
         raise UserError(
             f"{source} is an encoder-decoder model (is_encoder_decoder in config.json), which ggufmake cannot check.",

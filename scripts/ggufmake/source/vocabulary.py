@@ -9,9 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from ggufmake import files
-
-# GGUF's token types.
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+from ggufmake.llama.tokens import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 
 
 def steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -73,6 +71,12 @@ class Vocabulary:
 
     def encode(self, text: str, add_special: bool = False) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=add_special).ids
+
+    def added_around(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before every text, and after it."""
+        encoding = self.tokenizer.encode("a")
+        text = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None] or [0]
+        return encoding.ids[: text[0]], encoding.ids[text[-1] + 1 :]
 
     def describe(self, number: int) -> str:
         rowless = {number: text for text, number in self.rowless.items()}

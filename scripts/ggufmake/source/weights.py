@@ -14,7 +14,7 @@ from safetensors import safe_open
 from ggufmake.errors import UserError
 from ggufmake.source.snapshot import Snapshot
 
-Value = TypeVar("Value")
+PerTensor = TypeVar("PerTensor")
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?)\.weight$")
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
 # What torch.compile, DDP, FSDP and gradient checkpointing leave in the names.
@@ -54,8 +54,8 @@ def _shapes(path: Path) -> dict[str, tuple[int, ...]]:
         return {name: tuple(file.get_slice(name).get_shape()) for name in sorted(file.keys())}
 
 
-def _gather(snapshot: Snapshot, read_shard: Callable[[Path], dict[str, Value]]) -> dict[str, Value]:
-    found: dict[str, Value] = {}
+def _gather(snapshot: Snapshot, read_shard: Callable[[Path], dict[str, PerTensor]]) -> dict[str, PerTensor]:
+    found: dict[str, PerTensor] = {}
     for shard in snapshot.weights:
         for name, value in read_shard(snapshot.path(shard)).items():
             if name not in found or _owner(snapshot, name, shard) == shard:
@@ -99,3 +99,9 @@ def embedding_rows(snapshot: Snapshot, adapter: Snapshot | None) -> int:
             if len(shape) == 2 and pattern.search(name) and not re.search("vision|visual|audio", name):
                 return shape[0]
     raise UserError(f"The weights of {snapshot.source} have no token embedding tensor.", "Fetch the whole model.")
+
+
+def is_finite(tensor: Any) -> bool:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    return all(bool(bound.isfinite()) for bound in tensor.aminmax())  # NaN wins both, in one fast pass

@@ -2,22 +2,23 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
-from ggufmake import console, manifest
+from ggufmake import console, files, manifest
 from ggufmake.errors import UserError
 from ggufmake.llama import adapter as llama_adapter
 from ggufmake.llama.adapter import MERGE_INSTEAD, AdaptedModel
 from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model
-from ggufmake.source import merge, view, weights
+from ggufmake.manifest import Description
+from ggufmake.source import chat_templates, loading
 from ggufmake.source.lora import Lora, Tensors
-from ggufmake.source.reference import Reference
 from ggufmake.source.snapshot import Snapshot
 from ggufmake.source.vocabulary import Vocabulary
-from ggufmake.stages.convert.checks import chat_template, logits, tensors
+from ggufmake.source.weights import EMBEDDING
+from ggufmake.stages.convert.checks import logits
 from ggufmake.stages.convert.checks.outcome import Outcomes
 
 
@@ -35,41 +36,55 @@ def _refuse_what_gguf_cannot_hold(lora: Lora, stored: Tensors) -> None:
             raise UserError(f"{lora.source} replaces {name} whole, which a GGUF adapter cannot.", MERGE_INSTEAD)
 
 
+def _write_plain(lora: Lora, folder: Path) -> None:
+    """The same adapter as the converter can take it: llama.cpp knows one scale, alpha / rank, for every tensor."""
+    alpha = lora.alpha or 1.0
+    tensors: Tensors = {}
+    for name, update in lora.updates.items():
+        a, b = update.a.float(), update.b.float() * (update.scale / (alpha / len(update.a)))
+        if update.transposed and not EMBEDDING.search(name):  # the converter transposes them, as it did the base's
+            a, b = b.T, a.T
+        module = name.removesuffix(".weight")
+        tensors |= {f"{module}.lora_A.weight": a.contiguous(), f"{module}.lora_B.weight": b.contiguous()}
+    files.write_json(folder / "adapter_config.json", {"lora_alpha": alpha})
+    save_file(tensors, folder / "adapter_model.safetensors")
+
+
 def run(
     snapshot: Path,
     adapter: Path,
     vocab: Path,
     tokenizer: Path,
     base: Path,
-    llama_cpp: dict[str, Any],
-    threads: int,
+    build: Build,
     output: Path,
 ) -> None:
     """Convert a LoRA, and compare llama.cpp running it with transformers running the merged weights."""
-    torch.set_num_threads(threads)
+    torch.set_num_threads(build.threads)
     source, trained, vocabulary = Snapshot.load(snapshot), Snapshot.load(adapter), Vocabulary(vocab, tokenizer)
-    build, origin = Build(**llama_cpp, threads=threads), manifest.read(base)
+    origin = manifest.read(base)
     name, settings = origin["model"], origin["settings"]
-    outcomes, stored = Outcomes(name, settings["accept"]), tensors.parameters(weights.tensors(source))
+    outcomes, stored = Outcomes(name, settings["accept"]), loading.parameters(source)
     lora = Lora.read(trained, source, stored)
     _refuse_what_gguf_cannot_hold(lora, stored)
-    template = chat_template.templates(trained, None)
-    if template and template != chat_template.templates(source, settings["chat_template"]):
+    template = chat_templates.read(trained, None)
+    if template and template != chat_templates.read(source, settings["chat_template"]):
         console.say(f"{lora.source} has a chat template of its own. Give it to {name} as `chat_template`, or merge.")
 
     with tempfile.TemporaryDirectory() as scratch:
-        folder, file = view.create(source, Path(scratch, "view", name)), Path(scratch, "adapter.gguf")
-        reference = Reference(folder, merge.merged(stored, lora, Path(scratch)), len(vocabulary.tokens))
-        llama_adapter.convert(lora, folder, Path(scratch, "adapter", f"{name}-lora"), file)
+        folder, file = Path(scratch, "adapter", f"{name}-lora"), Path(scratch, "adapter.gguf")
+        merged = loading.load(build.tree, source, trained, name, len(vocabulary.tokens), Path(scratch))
+        _write_plain(lora, folder)
+        llama_adapter.convert(build.tree, lora.source, merged.view, folder, file)
         with manifest.sealing(file) as sha256, Model(build, base) as plain, AdaptedModel(build, base, file) as model:
             tokens = logits.prompt(model, vocabulary)
             effect = round(logits.difference(model.outputs(tokens), plain.outputs(tokens)), 5)
             outcomes.run("tensors", lambda: {"count": 2 * len(lora.updates), "effect_on_logits": effect})
-            outcomes.run("logits", lambda: logits.check(model, reference, vocabulary))
-        content = {
-            **manifest.inherited(origin),
+            outcomes.run("logits", lambda: logits.check(model, merged.torch_model, vocabulary))
+        content: Description = {
+            **manifest.lineage(origin),
             "type": "lora",
-            "adapter": trained.provenance() | {"merge": False},
+            "adapter": {**trained.provenance(), "merge": False},
             "inputs": {"unquantized": {"file": base.name, "sha256": origin["sha256"]}},
             "checks": outcomes.results,
             **manifest.made_by("convert_adapter", origin),

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from ggufmake import console, digests, files, paths
 from ggufmake.errors import UserError
+from ggufmake.llama.build import Build
 from ggufmake.source import selection, support
 from ggufmake.source.snapshot import Snapshot
 from ggufmake.text import texts
@@ -24,9 +26,9 @@ def resolve(source: str, revision: str, commit: str, output: Path) -> None:
     console.say(f"{source}: {revision} is commit {found.commit}")
 
 
-def run(source: str, revision: list[Path], output: Path) -> None:
+def run(source: str, revision: list[Path], build: Build, output: Path) -> None:
     """Fetch the commit in a revision record or, given none, take the source as a folder."""
-    _snapshot(source, revision, _model_weights).save(output)
+    _snapshot(source, revision, partial(_model_weights, build)).save(output)
 
 
 def adapter(source: str, revision: list[Path], output: Path) -> None:
@@ -43,8 +45,8 @@ def text(location: str, output: Path) -> None:
     digests.link(repository.dataset_file(*file), output)
 
 
-def _model_weights(source: str, folder: Path, names: Collection[str]) -> list[str]:
-    support.check(source, folder, names)
+def _model_weights(build: Build, source: str, folder: Path, names: Collection[str]) -> list[str]:
+    support.check(build.tree, source, folder, names)
     return selection.weight_files(names, folder)
 
 

@@ -2,30 +2,27 @@
 
 import subprocess
 from pathlib import Path
-from typing import Any
 
 from ggufmake import console, files, paths
 from ggufmake.errors import UserError
-from ggufmake.llama import fetch, pin
 from ggufmake.llama.build import PARTS, Build
 
 
-def fetch_source(output: Path) -> None:
+def fetch_source(build: Build, output: Path) -> None:
     """Fetch llama.cpp's source."""
-    fetch.package()
-    files.write_json(output, {"commit": pin.COMMIT, "sha256": pin.SHA256})
+    build.tree.read("CMakeLists.txt")
+    files.write_json(output, {"commit": build.tree.commit, "sha256": build.tree.sha256})
 
 
-def build_part(part: str, llama_cpp: dict[str, Any], threads: int, output: Path) -> None:
+def build_part(part: str, build: Build, output: Path) -> None:
     """Build one part of llama.cpp."""
-    build = Build(**llama_cpp, threads=threads)
     build.bin(part)
     files.write_json(output, build.identity())
 
 
-def run_tests(llama_cpp: dict[str, Any], threads: int, output: Path) -> None:
+def run_tests(build: Build, output: Path) -> None:
     """Run llama.cpp's own quantization tests on the build."""
-    folder, report = Build(**llama_cpp, threads=threads).bin("tests"), []
+    folder, report = build.bin("tests"), []
     for test in PARTS["tests"]:
         result = subprocess.run([folder / test], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         if result.returncode:

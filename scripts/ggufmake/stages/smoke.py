@@ -1,56 +1,63 @@
 """Stage: tries a file the way a user would."""
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ggufmake import console, files, manifest
+from ggufmake.config import Prompt
 from ggufmake.errors import UserError
 from ggufmake.llama import template
 from ggufmake.llama.build import Build
+from ggufmake.llama.jinja_engine import TemplateError
 from ggufmake.llama.runtime import Model, finite
+from ggufmake.measurements import Answer, Similarities, SmokeTest
 
 SEED = 1
-DEFAULT = {"max_tokens": 64, "temperature": 0.0, "expect": None}
 DEFAULT_CHAT = "Explain in two sentences why the sky is blue."
 DEFAULT_TEXT = "The sky is blue because"
 SENTENCES = ("A cat is sleeping on the sofa.", "A kitten naps on the couch.", "Interest rates rose again in March.")
 LARGER = "Try a type with more bits, or change the model's `prompts`."
 
 
-def _tokens(build: Build, model: Model, prompt: dict[str, Any]) -> list[int]:
-    if prompt.get("text"):
-        text = prompt["text"]
+def _tokens(build: Build, model: Model, prompt: Prompt) -> list[int]:
+    if prompt.text:
+        text = prompt.text
     elif model.metadata("tokenizer.chat_template"):
         try:
-            text = template.render(build, model, [{"role": "user", "content": prompt["chat"]}])
-        except template.TemplateError as error:
+            text = template.render(build, model, [{"role": "user", "content": prompt.chat}])
+        except TemplateError as error:
             raise UserError(f"The chat template failed: {error}", "Use a `text` prompt.") from None
     else:
         raise UserError("A `chat` prompt needs a chat template.", "Give the model a `chat_template`, or use `text`.")
     return model.prompt_tokens(text)
 
 
-def _reply(build: Build, model: Model, name: str, prompt: dict[str, Any]) -> dict[str, Any]:
-    tokens, shown = _tokens(build, model, prompt), prompt.get("text") or prompt["chat"]
+def _reply(build: Build, model: Model, name: str, prompt: Prompt) -> Answer:
+    tokens, shown = _tokens(build, model, prompt), prompt.text or prompt.chat or ""
     room = (model.context_length or 1 << 20) - len(tokens)
     if room < 1:
         raise UserError(f"A prompt has {len(tokens)} tokens; {name} takes {model.context_length}.", "Shorten it.")
-    limit = min(prompt["max_tokens"], room)
+    limit = min(prompt.max_tokens, room)
     try:
-        reply = model.generate(tokens, limit, prompt["temperature"], SEED, console.Progress(f"Trying {name}", limit))
+        reply = model.generate(tokens, limit, prompt.temperature, SEED, console.Progress(f"Trying {name}", limit))
     except FloatingPointError:
         raise UserError(f"{name} gives logits that are not finite for {shown!r}.", LARGER) from None
     if not reply.text.strip():
         raise UserError(f"{name} gave no output for {shown!r}.", LARGER)
-    if prompt["expect"] and prompt["expect"].casefold() not in reply.text.casefold():
-        raise UserError(f"{name} answered {shown!r} with {reply.text!r}, which lacks {prompt['expect']!r}.", LARGER)
-    return {"prompt": shown, "expect": prompt["expect"], **asdict(reply)}
+    if prompt.expect and prompt.expect.casefold() not in reply.text.casefold():
+        raise UserError(f"{name} answered {shown!r} with {reply.text!r}, which lacks {prompt.expect!r}.", LARGER)
+    return {
+        "prompt": shown,
+        "expect": prompt.expect,
+        "text": reply.text,
+        "tokens": reply.tokens,
+        "tokens_per_second": reply.tokens_per_second,
+        "stopped": reply.stopped,
+    }
 
 
-def _similarities(model: Model, name: str) -> dict[str, Any]:
+def _similarities(model: Model, name: str) -> Similarities:
     vectors = np.array([model.embedding(model.tokenize(sentence, add_special=True)) for sentence in SENTENCES])
     if not finite(vectors) or not vectors.any(axis=1).all():
         raise UserError(f"{name} gives embeddings that are zero or not finite.", LARGER)
@@ -61,18 +68,20 @@ def _similarities(model: Model, name: str) -> dict[str, Any]:
         raise UserError(
             f"{name} puts an unrelated sentence ({unrelated}) nearer than a paraphrase ({related}).", LARGER
         )
-    return {"sentences": SENTENCES, "dimensions": len(anchor), "related": related, "unrelated": unrelated}
+    return {"sentences": list(SENTENCES), "dimensions": len(anchor), "related": related, "unrelated": unrelated}
 
 
-def run(gguf: Path, prompts: list[dict[str, Any]], llama_cpp: dict[str, Any], threads: int, output: Path) -> None:
+def run(gguf: Path, prompts: list[object], build: Build, output: Path) -> None:
     """Generate from each prompt or, with an embedding model, compare some sentences."""
-    build = Build(**llama_cpp, threads=threads)
-    result: dict[str, Any] = {"file": gguf.name, "sha256": manifest.read(gguf)["sha256"]}
-    with Model(build, gguf, for_generation=True) as model:
+    result: SmokeTest = {"file": gguf.name, "sha256": manifest.read(gguf)["sha256"]}
+    with Model(build, gguf, for_generation=True, as_users_would=True) as model:
         if model.embeds:
             result["embeddings"] = _similarities(model, gguf.name)
         else:
-            default = {"chat": DEFAULT_CHAT} if model.metadata("tokenizer.chat_template") else {"text": DEFAULT_TEXT}
+            default = (
+                Prompt(chat=DEFAULT_CHAT) if model.metadata("tokenizer.chat_template") else Prompt(text=DEFAULT_TEXT)
+            )
+            given = [Prompt.model_validate(prompt) for prompt in prompts]
             result["seed"] = SEED
-            result["replies"] = [_reply(build, model, gguf.name, prompt) for prompt in prompts or [DEFAULT | default]]
+            result["replies"] = [_reply(build, model, gguf.name, prompt) for prompt in given or [default]]
     files.write_json(output, result)

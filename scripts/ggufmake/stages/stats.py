@@ -5,7 +5,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import local
-from typing import Any
 
 import numpy as np
 from tabulate import tabulate
@@ -14,14 +13,17 @@ from ggufmake import console, encoders, files, manifest
 from ggufmake.llama.build import Build
 from ggufmake.llama.ggml import Ggml
 from ggufmake.llama.gguf_file import GgufFile
+from ggufmake.measurements import Stats, TensorStats
 
 CACHED_WEIGHTS = 1 << 17
 
 
-def measure(original: GgufFile, quantized: GgufFile, ggml: Ggml, threads: int) -> list[dict[str, Any]]:
+def measure(
+    original: GgufFile, quantized: GgufFile, ggml: Ggml, fallbacks: dict[str, str], threads: int
+) -> list[TensorStats]:
     buffers = local()
 
-    def one(name: str) -> dict[str, Any]:
+    def one(name: str) -> TensorStats:
         tensor, source_type = quantized.tensors[name], original.tensors[name].type
         before, after, width = original.data(name), quantized.data(name), tensor.shape[0]
         squared = largest = energy = 0.0
@@ -44,6 +46,7 @@ def measure(original: GgufFile, quantized: GgufFile, ggml: Ggml, threads: int) -
             "rmse": math.sqrt(squared / tensor.weights),
             "relative_rmse": math.sqrt(squared / energy) if energy else 0.0,
             "max_error": largest,
+            "fallback": fallbacks.get(name),
         }
 
     progress, results = console.Progress(f"Inspecting {quantized.path.name}", len(quantized.tensors)), []
@@ -54,11 +57,11 @@ def measure(original: GgufFile, quantized: GgufFile, ggml: Ggml, threads: int) -
     return results
 
 
-def table(stats: dict[str, Any]) -> str:
+def table(stats: Stats) -> str:
     rows = [
         [
             *(tensor["name"], tensor["type"], "x".join(map(str, tensor["shape"]))),
-            *(tensor[key] for key in ("bits_per_weight", "rmse", "relative_rmse", "max_error")),
+            *(tensor["bits_per_weight"], tensor["rmse"], tensor["relative_rmse"], tensor["max_error"]),
             tensor["fallback"] or "",
         ]
         for tensor in stats["tensors"]
@@ -69,18 +72,17 @@ def table(stats: dict[str, Any]) -> str:
     return f"{heading}\n\n{tabulate(rows, headers, floatfmt=('', '', '', '.2f', '.2e', '.2%', '.2e'))}\n"
 
 
-def run(base: Path, gguf: Path, llama_cpp: dict[str, Any], threads: int, output: Path, text: Path) -> None:
+def run(base: Path, gguf: Path, build: Build, output: Path, text: Path) -> None:
     """Write each tensor's type and error, as JSON and as a table."""
-    library, record = Build(**llama_cpp, threads=threads).ggml_library(), manifest.read(gguf)
-    quantized = GgufFile(gguf, library)
-    tensors = measure(GgufFile(base, library), quantized, Ggml(library), threads)
+    record, quantized = manifest.read(gguf), GgufFile(gguf, build)
+    tensors = measure(GgufFile(base, build), quantized, Ggml(build), record["fallbacks"], build.threads)
     layout = quantized.tensors.values()
-    stats = {
+    stats: Stats = {
         "file": gguf.name,
         "size": record["size"],
         "bits_per_weight": 8 * sum(tensor.size for tensor in layout) / sum(tensor.weights for tensor in layout),
         "types": dict(Counter(tensor.type for tensor in layout).most_common()),
-        "tensors": [tensor | {"fallback": record["fallbacks"].get(tensor["name"])} for tensor in tensors],
+        "tensors": tensors,
     }
     files.write_json(output, stats)
     files.write_text(text, table(stats))

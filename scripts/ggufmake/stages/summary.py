@@ -2,12 +2,13 @@
 
 import textwrap
 from pathlib import Path
-from typing import Any
 
 from ggufmake import console, files, paths
+from ggufmake.manifest import Manifest
+from ggufmake.measurements import SmokeTest, Stats
 
 
-def describe_checks(record: dict[str, Any]) -> list[str]:
+def describe_checks(record: Manifest) -> list[str]:
     checks = {name.replace("_", " "): check for name, check in record["checks"].items()}
     lines = ["  passed: " + ", ".join(name for name, check in checks.items() if check["result"] == "passed")]
     for name, check in checks.items():
@@ -17,7 +18,7 @@ def describe_checks(record: dict[str, Any]) -> list[str]:
     return lines
 
 
-def describe(gguf: Path, record: dict[str, Any], stats: dict[str, Any], smoke: dict[str, Any]) -> str:
+def describe(gguf: Path, record: Manifest, stats: Stats, smoke: SmokeTest) -> str:
     lines = [f"{gguf}: {console.size(stats['size'])}, {stats['bits_per_weight']:.2f} bits per weight"]
     lines += describe_checks(record)
     if fallbacks := sum(bool(tensor["fallback"]) for tensor in stats["tensors"]):

@@ -3,6 +3,7 @@
 from ggufmake.errors import UserError
 from ggufmake.llama import template
 from ggufmake.llama.build import Build
+from ggufmake.llama.jinja_engine import TemplateError
 from ggufmake.llama.runtime import Model
 from ggufmake.text.rows import Chat
 
@@ -18,7 +19,7 @@ class ChatRenderer:
             return "".join(f"{message['content']}\n\n" for message in chat)
         try:
             text = template.render(self._build, self._model, chat, add_generation_prompt=False)
-        except template.TemplateError as error:  # many templates reject an odd chat, and most datasets have some
+        except TemplateError as error:  # many templates reject an odd chat, and most datasets have some
             self._failures.append(str(error))
             return ""
         self.rendered += 1

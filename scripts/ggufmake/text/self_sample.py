@@ -6,7 +6,8 @@ from pathlib import Path
 from ggufmake.llama import memory, template
 from ggufmake.llama.batches import BatchedModel, Passage
 from ggufmake.llama.build import Build
-from ggufmake.text.openings import Chat, Openings
+from ggufmake.llama.jinja_engine import TemplateError
+from ggufmake.text.openings import Openings, UserMessage
 
 LONGEST = 192
 FEWEST_PASSAGES = 16
@@ -16,11 +17,11 @@ CACHE_BYTES = 1 << 30
 
 
 def _tokens(build: Build, model: BatchedModel, opening: str) -> list[int]:
-    if isinstance(opening, Chat):
+    if isinstance(opening, UserMessage):
         try:
             has_template = model.metadata("tokenizer.chat_template")
             opening = template.render(build, model, [{"role": "user", "content": opening}]) if has_template else opening
-        except template.TemplateError as error:
+        except TemplateError as error:
             print(f"The chat template failed, so this opening goes in as plain text: {error}")
     return model.prompt_tokens(opening)
 

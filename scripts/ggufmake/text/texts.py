@@ -31,7 +31,7 @@ FORMS = "Name a file, or a dataset's file as hf://datasets/OWNER/NAME/PATH."
 # A JSON array cannot be streamed.
 LONGEST_ARRAY = 1 << 29
 
-Render = Callable[[Chat], str]
+RenderChat = Callable[[Chat], str]
 
 
 class DatasetFile(NamedTuple):
@@ -126,7 +126,7 @@ def length(location: str) -> int:
     return sum(size for _, size in _pieces(location))
 
 
-def read(location: str, spans: Sequence[range], render: Render) -> list[str]:
+def read(location: str, spans: Sequence[range], render: RenderChat) -> list[str]:
     """The text in each of some spans of characters, which are in order and do not overlap. Line ends are plain."""
     found: list[list[str]] = [[] for _ in spans]
     place = start = 0

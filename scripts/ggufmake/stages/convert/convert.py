@@ -2,21 +2,22 @@
 
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ggufmake import manifest
 from ggufmake.llama.build import Build
 from ggufmake.llama.converter import Conversion
+from ggufmake.llama.converter_overrides import Exchange
 from ggufmake.llama.runtime import Model
-from ggufmake.source import finetuned, merge, view, weights
-from ggufmake.source.lora import Lora
-from ggufmake.source.reference import Reference
+from ggufmake.manifest import Check, ConversionSettings, Description
+from ggufmake.source import chat_templates, finetuned, loading, stop_tokens, support, weights
 from ggufmake.source.vocabulary import Vocabulary
 from ggufmake.stages.convert.checks import chat_template, logits, special_tokens, tensors, token_ids
 from ggufmake.stages.convert.checks.outcome import Outcomes
+from ggufmake.stages.convert.repairs import templates, token_roles, tokenizer_choice
 
 
 def run(
@@ -25,57 +26,55 @@ def run(
     adapter: list[Path],
     vocab: Path,
     tokenizer: Path,
-    settings: dict[str, Any],
-    llama_cpp: dict[str, Any],
-    threads: int,
+    settings: ConversionSettings,
+    build: Build,
     output: Path,
 ) -> None:
     """Convert a snapshot, and merge the adapter if one is given, with the cheap checks before the weights are read."""
-    torch.set_num_threads(threads)
+    torch.set_num_threads(build.threads)
     (source, merged), vocabulary = finetuned.load(snapshot, adapter), Vocabulary(vocab, tokenizer)
-    build, outcomes = Build(**llama_cpp, threads=threads), Outcomes(name, settings["accept"])
-    stops = special_tokens.stop_tokens(source, vocabulary, settings["stop_tokens"])
-    templates = chat_template.templates(source, settings["chat_template"])
+    support.require_architecture(build.tree, source.source, source.json("config.json"))
+    outcomes = Outcomes(name, settings["accept"])
+    stops = stop_tokens.find(source, vocabulary, settings["stop_tokens"])
+    jinja = chat_templates.read(source, settings["chat_template"])
 
     with tempfile.TemporaryDirectory() as scratch:
-        folder = view.create(source, Path(scratch, "view", name))
         metadata, file = Path(scratch, "tokenizer.gguf"), Path(scratch, "model.gguf")
+        loaded = loading.load(build.tree, source, merged, name, len(vocabulary.tokens), Path(scratch))
         if not source.has("tokenizer.json"):  # the converter's reading of the older files loses merges
-            shutil.copyfile(tokenizer, folder / "tokenizer.json")
-        parameters = tensors.parameters(weights.tensors(source))
-        if merged:
-            parameters = merge.merged(parameters, Lora.read(merged, source, parameters), Path(scratch))
-        reference = Reference(folder, parameters, len(vocabulary.tokens))
-        conversion = Conversion(folder, parameters, vocabulary, reference.is_expendable, file)
+            shutil.copyfile(tokenizer, loaded.view / "tokenizer.json")
+        exchange = Exchange(loaded.weights, vocabulary, loaded.torch_model.is_expendable)
+        conversion = Conversion(build.tree, loaded.view, exchange, weights.main_type(loaded.weights), file)
 
-        special_tokens.settle(conversion, source, vocabulary, stops)
-        named = chat_template.variables(conversion, source, vocabulary)
-        chat_template.settle(conversion, vocabulary, templates, named)
+        token_roles.settle(conversion, source, vocabulary, stops)
+        named = templates.variables(conversion, source, vocabulary)
+        templates.settle(conversion, vocabulary, jinja, named)
         comparison = token_ids.Comparison(vocabulary)
-        best = token_ids.settle(conversion, comparison, build, metadata)
+        tokenizer_choice.settle(conversion, comparison, build, metadata)
         with Model(build, metadata, vocab_only=True) as model:
-            outcomes.run("token_ids", lambda: token_ids.check(comparison, best, model, conversion.known_pre_tokenizer))
-            outcomes.run("chat_template", lambda: chat_template.check(build, model, templates.get("default"), named))
+            outcomes.run("token_ids", lambda: token_ids.check(comparison, model, conversion.known_pre_tokenizer))
+            outcomes.run("chat_template", lambda: chat_template.check(build, model, jinja.get("default"), named))
             if not model.embeds:
                 tensors.require_head(source, conversion.has_tensor("output.weight"))
-            special_tokens.fill_stop_slots(conversion, model, vocabulary, stops)
+            token_roles.fill_stop_slots(conversion, model, vocabulary, stops)
 
-        count = conversion.write()
+        count = conversion.write(partial(tensors.require_finite, loaded.weights))
         print("The weights are written.", flush=True)
         with manifest.sealing(file) as sha256, Model(build, file) as model:
-            found = {"count": count, "corrections": reference.corrections, "left_out": conversion.dropped}
+            found = Check(count=count, corrections=loaded.torch_model.corrections, left_out=conversion.dropped)
             outcomes.run("tensors", lambda: found)  # any fault in them has raised by now
             outcomes.run("special_tokens", lambda: special_tokens.check(model, vocabulary, stops))
-            outcomes.run("logits", lambda: logits.check(model, reference, vocabulary))
-        content = {
+            outcomes.run("logits", lambda: logits.check(model, loaded.torch_model, vocabulary))
+        description: Description = {
             "model": name,
-            "type": conversion.type.lower(),
+            "type": conversion.type,
             "source": source.provenance(),
-            **({"adapter": merged.provenance() | {"merge": True}} if merged else {}),
             "llama_cpp": build.identity(),
             "packages": manifest.versions(),
             "settings": settings,
             "checks": outcomes.results,
             **manifest.made_by("convert"),
         }
-        manifest.hand_over(file, sha256.result(), output, content)
+        if merged:
+            description["adapter"] = {**merged.provenance(), "merge": True}
+        manifest.hand_over(file, sha256.result(), output, description)

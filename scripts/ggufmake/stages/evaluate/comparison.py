@@ -3,14 +3,14 @@
 import math
 import statistics
 from collections.abc import Mapping
-from typing import Any
+
+from ggufmake.measurements import Estimate, Score
 
 # Student's t gives 95% confidence at 2.4 standard errors for the fewest runs that a text is cut into.
 STANDARD_ERRORS = 2.5
 # A few timings in a row agree better than timings minutes apart do.
 TIMING_DRIFT = 0.05
 
-Score = Mapping[str, Any]
 Scores = Mapping[str, Score]
 
 
@@ -37,6 +37,6 @@ def worst_kl(scores: Scores) -> float:
     return float(max(score["kl"]["value"] for score in scores.values()))
 
 
-def faster(one: Mapping[str, float], other: Mapping[str, float]) -> bool:
+def faster(one: Estimate, other: Estimate) -> bool:
     noise = max(STANDARD_ERRORS * math.hypot(one["error"], other["error"]), TIMING_DRIFT * other["value"])
     return one["value"] - other["value"] > noise

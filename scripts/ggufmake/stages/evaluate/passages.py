@@ -3,13 +3,13 @@
 import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from ggufmake import files, manifest, paths
 from ggufmake.errors import UserError
 from ggufmake.llama.batches import BatchedModel, Passage
 from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model
+from ggufmake.measurements import EvaluationText
 from ggufmake.text import openings, self_sample, texts
 from ggufmake.text.chats import ChatRenderer
 
@@ -38,13 +38,13 @@ def chunks(build: Build, model: Model, location: str, wanted: int) -> list[Passa
     return [Passage([model.bos, *chunk[1:]] if model.adds_bos else chunk, length // 2 + 1) for chunk in cut]
 
 
-def load(path: Path) -> tuple[dict[str, Any], list[Passage]]:
+def load(path: Path) -> tuple[EvaluationText, list[Passage]]:
     """What the text is, and its passages."""
     content = files.read_json(path)
     return content["about"], [Passage(entry["tokens"], entry["first"]) for entry in content["passages"]]
 
 
-def compose(build: Build, base: Path, location: str, effort: float) -> dict[str, Any]:
+def compose(build: Build, base: Path, location: str, effort: float) -> dict[str, object]:
     """From the user's text or, with no location, as the model writes them."""
     name = manifest.read(base)["model"]
     wanted = round(TOKENS_AT_EFFORT_1 * effort)
@@ -60,7 +60,7 @@ def compose(build: Build, base: Path, location: str, effort: float) -> dict[str,
             label = f"Writing the evaluation text of {name}"
             passages = self_sample.write(build, base, model, openings.EVALUATION, wanted, label)
         entries = [{"text": self_sample.spell(model, passage), **asdict(passage)} for passage in passages]
-    about = {
+    about: EvaluationText = {
         "source": texts.public_name(location) if location else None,
         "passages": len(passages),
         "tokens": sum(len(passage.targets) for passage in passages),
@@ -69,6 +69,6 @@ def compose(build: Build, base: Path, location: str, effort: float) -> dict[str,
     return {"about": about, "passages": entries}
 
 
-def run(base: Path, location: str, effort: float, llama_cpp: dict[str, Any], threads: int, output: Path) -> None:
+def run(base: Path, location: str, effort: float, build: Build, output: Path) -> None:
     """Write the passages."""
-    files.write_json(output, compose(Build(**llama_cpp, threads=threads), base, location, effort))
+    files.write_json(output, compose(build, base, location, effort))

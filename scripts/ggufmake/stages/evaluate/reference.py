@@ -8,7 +8,6 @@ QUANTUM of their probability. The sum stays unbiased, and a position never holds
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,11 +67,11 @@ def read(path: Path) -> Iterator[Prediction]:
             yield Prediction(top, loss, take(ENTRY, count))
 
 
-def run(base: Path, passages: Path, llama_cpp: dict[str, Any], threads: int, output: Path) -> None:
+def run(base: Path, passages: Path, build: Build, output: Path) -> None:
     """Run the unquantized model over the passages."""
     (about, text), random = passages_file.load(passages), np.random.default_rng(0)
     progress = console.Progress(f"Running {manifest.read(base)['file']} for the reference", about["tokens"])
-    with BatchedModel(Build(**llama_cpp, threads=threads), base) as model, output.open("wb") as file:
+    with BatchedModel(build, base) as model, output.open("wb") as file:
         for logits, passage in zip(model.logits(text, progress), text, strict=True):
             for row, target in zip(logits, passage.targets, strict=True):
                 file.write(bytes(Prediction.of(log_softmax(row), target, random)))

@@ -1,7 +1,6 @@
 """Stage: compares one file's predictions with the reference."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,11 +12,11 @@ from ggufmake.stages.evaluate import reference as reference_file
 from ggufmake.stages.evaluate import statistics
 
 
-def run(gguf: Path, passages: Path, reference: Path, llama_cpp: dict[str, Any], threads: int, output: Path) -> None:
+def run(gguf: Path, passages: Path, reference: Path, build: Build, output: Path) -> None:
     """Score a file on one text."""
     (about, text), predictions, rows = passages_file.load(passages), reference_file.read(reference), []
     progress = console.Progress(f"Evaluating {manifest.read(gguf)['file']}", about["tokens"])
-    with BatchedModel(Build(**llama_cpp, threads=threads), gguf, for_generation=True) as model:
+    with BatchedModel(build, gguf, for_generation=True) as model:
         for logits, passage in zip(model.logits(text, progress), text, strict=True):
             for row, target in zip(logits, passage.targets, strict=True):
                 log_q, expected = reference_file.log_softmax(row), next(predictions)

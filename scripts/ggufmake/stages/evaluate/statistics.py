@@ -1,9 +1,9 @@
 """Turns figures for each token into estimates with standard errors."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
+
+from ggufmake.measurements import Estimate, Score
 
 Values = NDArray[np.float64]
 
@@ -13,23 +13,23 @@ FEWEST_RUNS = 8
 RESAMPLES = 200
 
 
-def _mean(values: Values) -> dict[str, float]:
+def _mean(values: Values) -> Estimate:
     return {"value": float(values.mean()), "error": float(values.std(ddof=1) / np.sqrt(len(values)))}
 
 
-def _exp_of_mean(values: Values) -> dict[str, float]:
+def _exp_of_mean(values: Values) -> Estimate:
     mean = _mean(values)
     value = float(np.exp(mean["value"]))
     return {"value": value, "error": value * mean["error"]}
 
 
-def _percentile(runs: list[Values], rank: float) -> dict[str, float]:
+def _percentile(runs: list[Values], rank: float) -> Estimate:
     draws = np.random.default_rng(0).integers(len(runs), size=(RESAMPLES, len(runs)))
     resampled = [np.percentile(np.concatenate([runs[index] for index in draw]), rank) for draw in draws]
     return {"value": float(np.percentile(np.concatenate(runs), rank)), "error": float(np.std(resampled, ddof=1))}
 
 
-def summarize(divergence: Values, loss: Values, reference_loss: Values, same_top: Values) -> dict[str, Any]:
+def summarize(divergence: Values, loss: Values, reference_loss: Values, same_top: Values) -> Score:
     """The means and their errors are defined as in llama-perplexity. It gives the percentile no error."""
     runs = np.array_split(divergence, max(FEWEST_RUNS, len(divergence) // RUN_LENGTH))
     return {

@@ -4,7 +4,6 @@ import math
 import re
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from ggufmake import files, manifest
 from ggufmake.errors import UserError
@@ -20,7 +19,7 @@ FEWEST_TOKENS = 128
 CHARACTERS_PER_TOKEN = 16
 
 
-def excerpts(model: Model, location: str, tokens: int, render: texts.Render) -> str:
+def excerpts(model: Model, location: str, tokens: int, render: texts.RenderChat) -> str:
     """About so many tokens from all through a text, whose start might miss a language. A short one stays whole."""
     length = texts.length(location)
     if length <= CHARACTERS_PER_TOKEN * tokens:
@@ -64,6 +63,6 @@ def compose(build: Build, base: Path, location: str, tokens: int) -> str:
     return re.sub(r"\r\n?", "\n", text).replace("\0", "").lstrip("\ufeff")
 
 
-def run(base: Path, location: str, tokens: int, llama_cpp: dict[str, Any], threads: int, output: Path) -> None:
+def run(base: Path, location: str, tokens: int, build: Build, output: Path) -> None:
     """Write the corpus."""
-    files.write_text(output, compose(Build(**llama_cpp, threads=threads), base, location, tokens))
+    files.write_text(output, compose(build, base, location, tokens))

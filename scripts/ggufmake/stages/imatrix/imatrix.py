@@ -1,18 +1,18 @@
 """Stage: measures which weights matter, and records what the measurement missed."""
 
 from pathlib import Path
-from typing import Any
 
 from ggufmake import console, files, manifest, paths
 from ggufmake.llama import calibrator
 from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model
+from ggufmake.measurements import Corpus, ImatrixReport
 from ggufmake.stages.imatrix import coverage
 
 SHOWN_GAPS = 5
 
 
-def _record(build: Build, base: Path, imatrix: Path, corpus: dict[str, Any] | None, path: Path) -> dict[str, Any]:
+def _record(build: Build, base: Path, imatrix: Path, corpus: Corpus | None, path: Path) -> ImatrixReport:
     found = coverage.examine(build, base, imatrix)
     if gaps := coverage.describe(found):
         console.say(
@@ -23,17 +23,16 @@ def _record(build: Build, base: Path, imatrix: Path, corpus: dict[str, Any] | No
     return {"file": imatrix.name, "sha256": files.sha256(imatrix), "corpus": corpus, **found}
 
 
-def run(base: Path, corpus: Path, llama_cpp: dict[str, Any], threads: int, output: Path, record: Path) -> None:
+def run(base: Path, corpus: Path, build: Build, output: Path, record: Path) -> None:
     """Run llama-imatrix over the corpus."""
-    build = Build(**llama_cpp, threads=threads)
     manifest.read(base)
     with Model(build, base, simulated=True) as model:
         tokens, context, embeds = len(model.tokenize(corpus.read_bytes().decode())), model.context_length, model.embeds
     calibrator.calibrate(build, base, corpus, tokens, context, embeds, output)
-    source = {"file": corpus.name, "sha256": files.sha256(corpus), "tokens": tokens}
+    source: Corpus = {"file": corpus.name, "sha256": files.sha256(corpus), "tokens": tokens}
     files.write_json(record, _record(build, base, output, source, record))
 
 
-def inspect(base: Path, imatrix: Path, llama_cpp: dict[str, Any], record: Path) -> None:
+def inspect(base: Path, imatrix: Path, build: Build, record: Path) -> None:
     """Check a ready-made importance matrix against the model."""
-    files.write_json(record, _record(Build(**llama_cpp), base, imatrix, None, record))
+    files.write_json(record, _record(build, base, imatrix, None, record))

@@ -7,15 +7,17 @@ from typing import Any
 from ggufmake import console, digests, files, manifest, paths, records
 from ggufmake.errors import UserError
 from ggufmake.hub import checksums
+from ggufmake.llama import imatrix_file
 from ggufmake.llama.build import Build
 from ggufmake.llama.gguf_file import GgufFile
 from ggufmake.llama.runtime import Model
+from ggufmake.manifest import Manifest, Provenance
 from ggufmake.source import card, selection
 from ggufmake.stages.publish import model_card, modelfile, parts, privacy
 from ggufmake.text import texts
 
 
-def _legal(source: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
+def _legal(source: Provenance) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The header of a source's model card, and its licence files."""
     commit = source["commit"]
     folder = paths.snapshot_folder(source["source"], commit) if commit else Path(source["source"])
@@ -39,11 +41,11 @@ def _is_public(corpus: Path) -> bool:
     return bool(record and is_self_written and record.state(str(corpus)) is records.State.WHOLE)
 
 
-def _calibration(manifests: list[dict[str, Any]], ours: list[Path], supplied: str) -> dict[str, bytes]:
+def _calibration(manifests: list[Manifest], ours: list[Path], supplied: str) -> dict[str, bytes]:
     """What varies with the CPU, for a rebuild to reuse. The manifests come to name the copy that is shipped."""
     shipped = {path.name: path.read_bytes() for path in reversed(ours) if path.suffix == ".gguf" or _is_public(path)}
     if supplied and (uses := [use for each in manifests if (use := each["inputs"]["imatrix"])]):
-        imatrix = privacy.public_imatrix(Path(supplied).read_bytes())
+        imatrix = imatrix_file.without_folders(Path(supplied).read_bytes())
         for use in uses:
             use["sha256"] = hashlib.sha256(imatrix).hexdigest()
         return {uses[0]["file"]: imatrix} | shipped
@@ -52,7 +54,7 @@ def _calibration(manifests: list[dict[str, Any]], ours: list[Path], supplied: st
 
 def _header(build: Build, gguf: Path) -> bytes:
     with gguf.open("rb") as file:
-        return file.read(min(tensor.offset for tensor in GgufFile(gguf, build.ggml_library()).tensors.values()))
+        return file.read(min(tensor.offset for tensor in GgufFile(gguf, build).tensors.values()))
 
 
 def run(
@@ -64,11 +66,11 @@ def run(
     split_size: int,
     own_card: str,
     own_modelfile: str,
-    llama_cpp: dict[str, Any],
+    build: Build,
     output: Path,
 ) -> None:
     """Fill the folder of `output`, its list of checksums. A publisher's own card or Modelfile is only listed."""
-    build, folder, lora = Build(**llama_cpp), output.parent, next(iter(lora_files), None)
+    build, folder, lora = build, output.parent, next(iter(lora_files), None)
     quantized = [Path(paths.QUANT.format(model=name, quant=quant)) for quant in quants]
     originals = {gguf: manifest.read(gguf) for gguf in (*quantized, *filter(None, [lora]))}
     published = {gguf: privacy.public(record) for gguf, record in originals.items()}

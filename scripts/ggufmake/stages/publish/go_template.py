@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ggufmake.llama.template import TemplateError
+from ggufmake.llama.jinja_engine import TemplateError
 
 Messages = list[dict[str, str]]
 Render = Callable[[Messages], str]

@@ -12,9 +12,11 @@ from tabulate import tabulate
 
 from ggufmake import console, files, paths
 from ggufmake.hub import checksums
+from ggufmake.manifest import Manifest, Provenance, llama_cpp_version
+from ggufmake.measurements import FileEvaluation, Score, SmokeTest, Stats
 from ggufmake.stages import summary
 from ggufmake.stages.publish import modelfile
-from ggufmake.stages.report.tables import estimate
+from ggufmake.stages.report.tables import Cell, estimate
 
 CARRIED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 
@@ -23,21 +25,21 @@ CARRIED = ("license", "license_name", "license_link", "language", "pipeline_tag"
 class Measured:
     """A file's published manifest, and the reports on it."""
 
-    record: dict[str, Any]
-    stats: dict[str, Any]
-    smoke: dict[str, Any]
-    evaluation: dict[str, Any] | None
+    record: Manifest
+    stats: Stats
+    smoke: SmokeTest
+    evaluation: FileEvaluation | None
 
     @property
     def entry_point(self) -> str:
-        return str(self.record.get("parts", [self.record])[0]["file"])
+        return (self.record["parts"][0] if "parts" in self.record else self.record)["file"]
 
 
 @dataclass(frozen=True)
 class Release:
     name: str
     files: list[Measured]
-    lora: dict[str, Any] | None
+    lora: Manifest | None
     source_header: dict[str, Any]
     licences: list[str]
     calibration: list[str]
@@ -45,21 +47,21 @@ class Release:
     embeds: bool
 
     @property
-    def source(self) -> dict[str, Any]:
-        return dict(self.files[0].record["source"])
+    def source(self) -> Provenance:
+        return self.files[0].record["source"]
 
     @property
-    def merged_adapter(self) -> dict[str, Any] | None:
+    def merged_adapter(self) -> Provenance | None:
         return None if self.lora else self.files[0].record.get("adapter")
 
 
-def measured(model: str, quant: str, record: dict[str, Any]) -> Measured:
+def measured(model: str, quant: str, record: Manifest) -> Measured:
     """An evaluation counts only if it was made on these very bytes."""
     stats, smoke, evaluation = (
         Path(pattern.format(model=model, quant=quant)) for pattern in (paths.STATS, paths.SMOKE, paths.EVALUATION)
     )
-    found = files.read_json(evaluation) if evaluation.exists() else {}
-    current = found if found.get("sha256") == record["sha256"] else None
+    found = files.read_json(evaluation) if evaluation.exists() else None
+    current = found if found and found["sha256"] == record["sha256"] else None
     return Measured(record, files.read_json(stats), files.read_json(smoke), current)
 
 
@@ -84,7 +86,7 @@ def _table(headers: list[str], rows: list[list[str]]) -> str:
     )
 
 
-def _origin(source: dict[str, Any]) -> str:
+def _origin(source: Provenance) -> str:
     name = source["source"]
     if not source["commit"]:
         return f"the folder {_code(name)}"
@@ -131,11 +133,14 @@ def _files(release: Release) -> Iterator[str]:
         yield f"{_code(release.lora['file'])} is a LoRA adapter for them, from {_origin(release.lora['adapter'])}."
 
 
+def _figures(score: Score) -> list[Cell]:
+    return [*map(estimate, (score["kl"], score["kl_99"], score["perplexity"])), estimate(score["same_top"], 100)]
+
+
 def _quality(release: Release) -> Iterator[str]:
     evaluated = [(file.record["type"].upper(), file.evaluation["texts"]) for file in release.files if file.evaluation]
-    keys = {"kl": 1, "kl_99": 1, "perplexity": 1, "same_top": 100}
     rows = [
-        [kind, _code(text), str(score["text"]["tokens"]), *(str(estimate(score[key], keys[key])) for key in keys)]
+        [kind, _code(text), str(score["text"]["tokens"]), *map(str, _figures(score))]
         for kind, texts in evaluated
         for text, score in texts.items()
     ]
@@ -171,7 +176,7 @@ def _provenance(release: Release) -> Iterator[str]:
     yield "## How they were made"
     record = release.files[0].record
     yield (
-        f"With ggufmake {record['packages']['ggufmake']} and llama.cpp {record['llama_cpp']['commit']}. "
+        f"With ggufmake {record['packages']['ggufmake']} and llama.cpp {llama_cpp_version(record['llama_cpp'])}. "
         "The `.json` beside each file is its manifest: `ggufmake verify FILE` checks the file against it, "
         "and `ggufmake rebuild MANIFEST` makes the same bytes again."
     )

@@ -1,11 +1,11 @@
 """Ollama's Modelfile."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ggufmake.llama import template
 from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model
+from ggufmake.manifest import Manifest
 from ggufmake.stages.publish import go_template
 
 NAME = "Modelfile"
@@ -25,14 +25,14 @@ def _layout(build: Build, model: Model) -> go_template.Layout:
     return go_template.derive(lambda messages: template.render(build, model, messages).removeprefix(bos))
 
 
-def _stops(model: Model, record: dict[str, Any], after_reply: str) -> list[str]:
+def _stops(model: Model, record: Manifest, after_reply: str) -> list[str]:
     """The source's stop tokens, and any other of llama.cpp's with which the template ends a reply."""
     named = record["checks"]["special_tokens"]["stop_tokens"]
     texts = {n: model.piece(n).decode(errors="replace") for n in range(model.vocab_size) if model.stops(n)}
     return [text for n, text in texts.items() if text and (model.token_text(n) in named or text in after_reply)]
 
 
-def compose(build: Build, model: Model, record: dict[str, Any], adapter: str | None) -> Modelfile:
+def compose(build: Build, model: Model, record: Manifest, adapter: str | None) -> Modelfile:
     """For the file of a published manifest."""
     lines, notes, after_reply = [f"FROM ./{record['file']}"], [], ""
     if "parts" in record:

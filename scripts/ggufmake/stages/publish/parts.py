@@ -3,7 +3,6 @@
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,9 +12,10 @@ from ggufmake.llama import splitter
 from ggufmake.llama.build import Build
 from ggufmake.llama.gguf_file import GgufFile
 from ggufmake.llama.runtime import Model
+from ggufmake.manifest import Part
 
 
-def _unchanged(manifest: Path, sha256: str, limit: int) -> list[dict[str, Any]]:
+def _unchanged(manifest: Path, sha256: str, limit: int) -> list[Part]:
     """The last publish folder's parts, if they are still right: a new model card is no reason to split again."""
     with suppress(OSError, KeyError, UserError):
         old = files.read_json(manifest)
@@ -32,7 +32,7 @@ def check(build: Build, whole: GgufFile, parts: list[Path], limit: int) -> None:
     for path in parts:
         if path.stat().st_size > limit:
             raise UserError(f"{path.name} is larger than {console.size(limit)}.", remedy)
-        part = GgufFile(path, build.ggml_library())
+        part = GgufFile(path, build)
         holders |= dict.fromkeys(part.tensors, part)
     for name, tensor in whole.tensors.items():
         if name not in holders or not all(
@@ -43,13 +43,13 @@ def check(build: Build, whole: GgufFile, parts: list[Path], limit: int) -> None:
         print(f"llama.cpp loads the {len(parts)} parts of {whole.path.name}.")
 
 
-def place(build: Build, gguf: Path, sha256: str, limit: int, previous: Path, folder: Path) -> list[dict[str, Any]]:
+def place(build: Build, gguf: Path, sha256: str, limit: int, previous: Path, folder: Path) -> list[Part]:
     """Puts the parts in the folder, and returns their entries for the manifest."""
     if entries := _unchanged(paths.manifest_of(previous / gguf.name), sha256, limit):
         for entry in entries:
             digests.link(previous / entry["file"], folder / entry["file"])
         return entries
-    whole = GgufFile(gguf, build.ggml_library())
+    whole = GgufFile(gguf, build)
     with tempfile.TemporaryDirectory() as scratch:
         parts = splitter.split(build, whole, limit, Path(scratch))
         check(build, whole, parts, limit)

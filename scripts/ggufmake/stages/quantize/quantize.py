@@ -4,7 +4,6 @@ import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ggufmake import console, digests, files, manifest, paths
 from ggufmake.errors import UserError
@@ -12,6 +11,7 @@ from ggufmake.llama.build import Build
 from ggufmake.llama.gguf_file import GgufFile
 from ggufmake.llama.quantizer import Quantizer
 from ggufmake.llama.runtime import Model, finite
+from ggufmake.manifest import Check, Description, Inputs, Manifest
 from ggufmake.stages.quantize import sharing, staging
 
 
@@ -22,25 +22,23 @@ def run(
     supplied_imatrix: str,
     fast: bool,
     in_turn: bool,
-    llama_cpp: dict[str, Any],
-    threads: int,
+    build: Build,
     output: Path,
 ) -> None:
     """Quantize to a stock type, with stock llama-quantize's bytes.
 
     Jobs that run `in_turn` share their threads: one encodes, while the others write and check on one thread each.
     """
-    build = Build(**llama_cpp, threads=threads)
     imatrix = [Path(supplied_imatrix)] if supplied_imatrix else imatrix
     quantizer = Quantizer(build, quant.lower(), imatrix[0] if imatrix else None)
     plan, origin = quantizer.plan(base), manifest.read(base)
     # Two files with the same `inputs` hold the same bytes wherever they give a tensor the same type.
-    inputs = {
+    inputs: Inputs = {
         "unquantized": {"file": base.name, "sha256": origin["sha256"]},
         "imatrix": {"file": imatrix[0].name, "sha256": digests.of(imatrix[0])} if imatrix else None,
         "quantizer": build.quantizer_identity(),
     }
-    source = GgufFile(base, build.ggml_library())
+    source = GgufFile(base, build)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as turn:
         file, staged = Path(scratch, output.name), Path(scratch, sharing.STAGED)
         if in_turn:
@@ -52,18 +50,20 @@ def run(
             if name not in ready and plan.types[name] != tensor.type
         }
         if ready and not remaining:
-            sharing.offer(GgufFile(staged, build.ggml_library()), inputs)
+            sharing.offer(GgufFile(staged, build), inputs)
             turn.close()
         progress = console.Progress(f"Quantizing {output.name}", sum(remaining.values()))
         quantizer.write(staged if ready else base, file, lambda name: progress.add(remaining.get(name, 0)))
         with manifest.sealing(file) as sha256:
-            result = GgufFile(file, build.ggml_library())
+            result = GgufFile(file, build)
             tensors = sharing.offer(result, inputs)
             turn.close()
             staged.unlink(missing_ok=True)
-            content = checked(result, source, plan.types, replace(build, threads=1), origin)
+            checks = checked(result, source, plan.types, replace(build, threads=1), origin)
         routes = {route: list(ready.values()).count(route) for route in (staging.ENCODED, staging.REUSED)}
-        content |= {
+        content: Description = {
+            **manifest.lineage(origin),
+            "checks": checks,
             "type": quantizer.quant,
             "inputs": inputs,
             "work": routes | {"left_to_llama_quantize": len(remaining)},
@@ -75,9 +75,9 @@ def run(
 
 
 def checked(
-    result: GgufFile, source: GgufFile, types: dict[str, str], build: Build, origin: dict[str, Any]
-) -> dict[str, Any]:
-    """Checks a quantized file. Returns what its manifest inherits from the unquantized file's, and the result."""
+    result: GgufFile, source: GgufFile, types: dict[str, str], build: Build, origin: Manifest
+) -> dict[str, Check]:
+    """Checks a quantized file. Returns the result after those of the unquantized file."""
     remedy = "Choose another type. If this one works with `fast_encoders: false`, report the fault."
     for name, original in source.tensors.items():
         tensor = result.tensors.get(name)
@@ -86,6 +86,4 @@ def checked(
     with Model(build, result.path) as model:
         if not finite(model.outputs(model.tokenize("Hello there", add_special=True)[:2])):
             raise UserError(f"{result.path.name} gives logits that are not finite.", remedy)
-    return manifest.inherited(origin) | {
-        "checks": origin["checks"] | {"quantized": {"result": "passed", "tensors": len(types)}}
-    }
+    return origin["checks"] | {"quantized": {"result": "passed", "tensors": len(types)}}

@@ -4,7 +4,6 @@ import glob
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -14,6 +13,7 @@ from ggufmake import files, paths
 from ggufmake.errors import UserError
 from ggufmake.llama.build import Build
 from ggufmake.llama.gguf_file import GgufFile
+from ggufmake.manifest import Inputs
 
 STAGED = "staged.gguf"
 IN_SCRATCH = f"{paths.SCRATCH}/*/*"
@@ -30,7 +30,7 @@ def entries(file: GgufFile) -> dict[str, str]:
     return tensors
 
 
-def offer(file: GgufFile, inputs: dict[str, Any]) -> dict[str, str]:
+def offer(file: GgufFile, inputs: Inputs) -> dict[str, str]:
     """Lets other jobs reuse a file that is still in scratch space. Returns its entries."""
     tensors = entries(file)
     # Not flushed, which would wait for the large file's turn at the disk. A reader skips one that is half written.
@@ -39,7 +39,7 @@ def offer(file: GgufFile, inputs: dict[str, Any]) -> dict[str, str]:
 
 
 class Siblings:
-    def __init__(self, base: Path, inputs: dict[str, Any], build: Build) -> None:
+    def __init__(self, base: Path, inputs: Inputs, build: Build) -> None:
         self._files: list[tuple[GgufFile, dict[str, str]]] = []
         # In the order that a file moves, so that none slips past. Once open, it may move or go.
         siblings = f"{glob.escape(base.stem)}-*.gguf"
@@ -49,7 +49,7 @@ class Siblings:
         for file in base.parent.glob(siblings):
             self._consider(file, inputs, build)
 
-    def _consider(self, path: Path, inputs: dict[str, Any], build: Build) -> None:
+    def _consider(self, path: Path, inputs: Inputs, build: Build) -> None:
         """A file moves a moment before its manifest does. One that is damaged merely has nothing to offer."""
         name = glob.escape(paths.manifest_of(path).name)
         places = () if path.name == STAGED else (IN_SCRATCH, f"{paths.CHECKED}/*")
@@ -57,7 +57,7 @@ class Siblings:
         for record in (*offered, paths.manifest_of(path)):
             with suppress(OSError, UserError, KeyError, TypeError):
                 if (content := files.read_json(record))["inputs"] == inputs:
-                    self._files.append((GgufFile(path, build.ggml_library()), content["tensors"]))
+                    self._files.append((GgufFile(path, build), content["tensors"]))
                     return
 
     def offers(self, name: str, kind: str) -> bool:

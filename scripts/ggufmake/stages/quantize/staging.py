@@ -13,30 +13,16 @@ from threading import local
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufmake import console, encoders, files, paths
-from ggufmake.llama.ggml import LASTING_TYPE_COUNT, Ggml
-from ggufmake.llama.gguf_file import EMBEDDING, OUTPUT, GgufFile, Tensor
-from ggufmake.llama.quantizer import Plan, Quantizer
-from ggufmake.stages.quantize import importance
+from ggufmake import console, encoders
+from ggufmake.llama import imatrix_file
+from ggufmake.llama.ggml import Ggml
+from ggufmake.llama.gguf_file import EMBEDDING, OUTPUT, GgufFile, TensorEntry
+from ggufmake.llama.quantizer import Quantizer, TypePlan
+from ggufmake.stages.quantize import certification
 from ggufmake.stages.quantize.sharing import Siblings
 
 ENCODED, REUSED = "encoded", "reused"
 SAMPLED_ROWS = 2
-
-
-def _verdicts() -> Path:
-    return paths.cache() / "certified"
-
-
-def _certified(library: Path, ggml: Ggml, kind: str) -> bool:
-    """Whether this build of ggml and our encoder agree on hard rows. Each pair is compared once."""
-    code = [path.read_text() for path in sorted(Path(encoders.__file__).parent.glob("*.py"))]
-    verdict = _verdicts() / f"{files.digest(files.sha256(library), code, os.uname().machine)}-{kind}"
-    if not verdict.exists():
-        files.write_json(verdict, encoders.agrees_with(ggml, kind))
-    if not (agrees := files.read_json(verdict)):
-        console.say(f"This llama.cpp rounds {kind} differently from the fast encoder, so ggml encodes it.")
-    return bool(agrees)
 
 
 class _Stager:
@@ -46,18 +32,18 @@ class _Stager:
         self._source, self._ggml, self._imatrix, self._siblings = source, ggml, imatrix, siblings
         self._buffers = local()
 
-    def _importance(self, tensor: Tensor, row: int) -> NDArray[np.float32] | None:
+    def _importance(self, tensor: TensorEntry, row: int) -> NDArray[np.float32] | None:
         entry = self._imatrix.get(tensor.name)
         return None if entry is None else entry.reshape(-1, tensor.shape[0])[row // tensor.shape[1]]
 
-    def fits_imatrix(self, tensor: Tensor, kind: str) -> bool:
+    def fits_imatrix(self, tensor: TensorEntry, kind: str) -> bool:
         """False wherever llama-quantize might refuse the imatrix, so that it still gets the chance to."""
         entry = self._imatrix.get(tensor.name)
         if entry is None:
             return not (self._imatrix and kind == "q2_K") or tensor.name in (EMBEDDING, OUTPUT)
         return entry.size == tensor.weights // tensor.shape[1]
 
-    def _encode(self, file: int, target: Tensor, rows: slice, is_sampled: bool) -> bool:
+    def _encode(self, file: int, target: TensorEntry, rows: slice, is_sampled: bool) -> bool:
         tensor, row_bytes = self._source.tensors[target.name], target.size // target.rows
         data, weights = self._source.data(tensor.name)[rows], self._importance(tensor, rows.start)
         size = len(data) * row_bytes
@@ -74,7 +60,7 @@ class _Stager:
         _write(file, out, target.offset + rows.start * row_bytes)
         return True
 
-    def _copy(self, file: int, target: Tensor, route: str | None) -> bool:
+    def _copy(self, file: int, target: TensorEntry, route: str | None) -> bool:
         data = self._siblings.find(target.name, target.type) if route else self._source.data(target.name)
         if data is not None:
             _write(file, data, target.offset)
@@ -112,17 +98,17 @@ def _write(file: int, data: NDArray[np.uint8], offset: int) -> None:
         rest, offset = rest[written:], offset + written
 
 
-def prepare(source: GgufFile, plan: Plan, quantizer: Quantizer, siblings: Siblings, path: Path) -> dict[str, str]:
+def prepare(source: GgufFile, plan: TypePlan, quantizer: Quantizer, siblings: Siblings, path: Path) -> dict[str, str]:
     """Writes the staged file, if there is anything to put in it. Returns how each supplied tensor was got."""
-    library, pinned = quantizer.ggml_library(), quantizer.build.ggml_library()
-    imatrix = importance.load(quantizer.imatrix, pinned) if quantizer.imatrix else {}
+    library = quantizer.ggml_library()
+    imatrix = imatrix_file.means(quantizer.imatrix, quantizer.build) if quantizer.imatrix else {}
     if library is None or imatrix is None:
         return {}
-    ggml = Ggml(library, LASTING_TYPE_COUNT)
+    ggml = Ggml(quantizer.build, library)
     stager = _Stager(source, ggml, imatrix, siblings)
     changed = {name: kind for name, kind in plan.types.items() if kind != source.tensors[name].type}
     usable = {name: kind for name, kind in changed.items() if stager.fits_imatrix(source.tensors[name], kind)}
-    ours = {kind for kind in set(usable.values()) & encoders.TYPES if _certified(library, ggml, kind)}
+    ours = {kind for kind in set(usable.values()) & encoders.TYPES if certification.is_certified(library, ggml, kind)}
     routes = {name: ENCODED for name, kind in usable.items() if kind in ours}
     routes |= {name: REUSED for name, kind in usable.items() if siblings.offers(name, kind)}
 

@@ -6,16 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, sparse
 
-Table = Mapping[str, Mapping[str, float]]
+ByTensorAndType = Mapping[str, Mapping[str, float]]
 GAP = 5e-3
 
 
-def solve(costs: Table, sizes: Table, budget: int, times: Table, time_budget: float) -> dict[str, str]:
+def solve(
+    costs: ByTensorAndType, sizes: ByTensorAndType, budget: int, times: ByTensorAndType, time_budget: float
+) -> dict[str, str]:
     """The smallest type of every tensor must meet both budgets."""
     choices = [(name, kind) for name, kinds in sizes.items() for kind in kinds]
     places = {name: place for place, name in enumerate(sizes)}
 
-    def column(table: Table) -> NDArray[np.float64]:
+    def column(table: ByTensorAndType) -> NDArray[np.float64]:
         return np.array([table[name][kind] for name, kind in choices], np.float64)
 
     one_each = sparse.coo_array((np.ones(len(choices)), ([places[name] for name, _ in choices], range(len(choices)))))

@@ -13,12 +13,9 @@ from ggufmake.llama.ggml import Ggml
 from ggufmake.llama.gguf_file import GgufFile
 from ggufmake.llama.quantizer import Quantizer
 from ggufmake.llama.runtime import Model
-from ggufmake.source import finetuned, merge, view, weights
-from ggufmake.source.lora import Lora
-from ggufmake.source.reference import Reference
-from ggufmake.stages.convert.checks import tensors
+from ggufmake.source import finetuned, loading
+from ggufmake.stages.recipe.gptq import Hessian
 from ggufmake.stages.recipe.network import USE_STOCK, Network
-from ggufmake.stages.recipe.rounding import Metric
 
 CHUNK, BATCH, FEWEST_BATCHES = 256, 4, 4
 PANEL = 1024
@@ -48,36 +45,39 @@ def load(
         batches = torch.tensor(tokens[: len(tokens) - len(tokens) % (BATCH * length)]).view(-1, BATCH, length)
         if model.adds_bos:
             batches[:, :, 0] = model.bos
-    source, merged = finetuned.load(snapshot, adapter)
-    parameters = tensors.parameters(weights.tensors(source))
-    if merged:
-        parameters = merge.merged(parameters, Lora.read(merged, source, parameters), scratch)
-    reference = Reference(view.create(source, scratch / "view"), parameters, rows)
-    if reference.unavailable:
-        raise UserError(f"A recipe runs the model in transformers, and {reference.unavailable}.", USE_STOCK)
-    file, library = GgufFile(base, build.ggml_library()), Ggml(build.ggml_library())
-    return Network(reference.model, file, library, Quantizer.changeable(build, file), batches[0]), batches
+    source = loading.load(build.tree, *finetuned.load(snapshot, adapter), base.stem, rows, scratch).torch_model
+    if source.unavailable:
+        raise UserError(f"A recipe runs the model in transformers, and {source.unavailable}.", USE_STOCK)
+    file, library = GgufFile(base, build), Ggml(build)
+    return Network(source.model, file, library, Quantizer.changeable(build, file), batches[0]), batches
 
 
-def product(left: Sequence[Tensor], right: Sequence[Tensor], shares: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """The weighted sum, over all tokens, of the outer products of two vectors. The shares add up to 1."""
+def product(
+    left: Sequence[Tensor], right: Sequence[Tensor], token_weights: Sequence[Tensor], dtype: torch.dtype
+) -> Tensor:
+    """The weighted sum, over all tokens, of the outer products of two vectors. The weights add up to 1."""
     total = torch.zeros(left[0].shape[-1], right[0].shape[-1])
     for start in range(0, len(left), 4):
-        a, b, share = (torch.cat(list(each[start : start + 4])).flatten(0, 1) for each in (left, right, shares))
-        a, b = a.to(dtype).mul_(share[:, None].to(dtype)), b.to(dtype)
+        a, b, weight = (torch.cat(list(each[start : start + 4])).flatten(0, 1) for each in (left, right, token_weights))
+        a, b = a.to(dtype).mul_(weight[:, None].to(dtype)), b.to(dtype)
         for top in range(0, len(total), PANEL):
             first = top if left is right else 0  # half of a symmetric result is enough
             total[top : top + PANEL, first:] += a[:, top : top + PANEL].T @ b[:, first:]
     return total.triu_().add_(total.triu(1).T) if left is right else total
 
 
-def moments(inputs: Sequence[Tensor], shares: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor, int]:
-    """The arguments of a Metric."""
-    mean = sum(share.flatten() @ given.flatten(0, 1).float() for given, share in zip(inputs, shares, strict=True))
-    return product(inputs, inputs, shares, dtype), torch.as_tensor(mean), sum(share.numel() for share in shares)
+def hessian_terms(
+    inputs: Sequence[Tensor], token_weights: Sequence[Tensor], dtype: torch.dtype
+) -> tuple[Tensor, Tensor, int]:
+    """The arguments of a Hessian."""
+    mean = sum(
+        weight.flatten() @ given.flatten(0, 1).float() for given, weight in zip(inputs, token_weights, strict=True)
+    )
+    samples = sum(weight.numel() for weight in token_weights)
+    return product(inputs, inputs, token_weights, dtype), torch.as_tensor(mean), samples
 
 
-def metric(network: Network, inputs: Sequence[Tensor], shares: Sequence[Tensor]) -> Metric:
+def hessian(network: Network, inputs: Sequence[Tensor], token_weights: Sequence[Tensor]) -> Hessian:
     """Inputs from the residual stream are so correlated that they need float32. The wide, costly ones do not."""
     is_wide = inputs[0].shape[-1] > network.embedding.weight.shape[1]
-    return Metric(*moments(inputs, shares, network.fastest if is_wide else torch.float32))
+    return Hessian(*hessian_terms(inputs, token_weights, network.fastest if is_wide else torch.float32))

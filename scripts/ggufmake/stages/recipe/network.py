@@ -35,7 +35,7 @@ def matrix(module: Any) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Link:
+class MatchedTensor:
     """Row r of the GGUF's tensor is row rows[r] of the module's matrix."""
 
     name: str
@@ -49,12 +49,12 @@ class Link:
 
 
 @dataclass
-class Site:
-    """Matrices that read the same input. One that `writes` is added straight to the residual stream."""
+class InputGroup:
+    """Matrices that read the same input. They share one Hessian."""
 
     modules: list[Module]
-    links: list[Link] = field(default_factory=list)
-    writes: bool = False
+    tensors: list[MatchedTensor] = field(default_factory=list)
+    adds_to_residual: bool = False
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Layer:
     module: Module
     call: tuple[tuple[Any, ...], dict[str, Any]]
     returns_tuple: bool
-    sites: list[Site]
+    groups: list[InputGroup]
 
 
 class _ReachedError(Exception):
@@ -136,10 +136,10 @@ class Network:
         self.is_tied, self._centres = OUTPUT not in base.tensors, False
         self._trace(list(stack))
         for number, layer in enumerate(self.layers):
-            self._link(layer.sites, [name for name in names if name.startswith(f"blk.{number}.")])
-        self.entrance, self.exit = Site([self.embedding]), Site([self._head])
-        self._link([self.entrance], [EMBEDDING])
-        self._link([self.exit], [EMBEDDING if self.is_tied else OUTPUT])
+            self._match(layer.groups, [name for name in names if name.startswith(f"blk.{number}.")])
+        self.embedding_group, self.head_group = InputGroup([self.embedding]), InputGroup([self._head])
+        self._match([self.embedding_group], [EMBEDDING])
+        self._match([self.head_group], [EMBEDDING if self.is_tied else OUTPUT])
 
     def computing(self) -> Any:
         return torch.autocast("cpu", torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
@@ -173,7 +173,9 @@ class Network:
                 if outputs and outputs.pop() is not hidden:
                     raise UserError("A recipe needs each layer to read the output of the one before.", USE_STOCK)
                 outputs.append(result[0] if is_tuple else result)
-                self.layers.append(Layer(module, (arguments, options), is_tuple, _sites(calls, outputs[0] - hidden)))
+                self.layers.append(
+                    Layer(module, (arguments, options), is_tuple, _input_groups(calls, outputs[0] - hidden))
+                )
                 return result
 
             return call
@@ -185,17 +187,17 @@ class Network:
         # Softmax ignores what all logits have in common, unless the model caps them first.
         self._centres = not self.is_tied and torch.equal(logits, outputs[-1])
 
-    def _link(self, sites: list[Site], names: list[str]) -> None:
+    def _match(self, groups: list[InputGroup], names: list[str]) -> None:
         places = [
-            (site, module, {key: row for row, key in enumerate(_row_keys(matrix(module)))})
-            for site in sites
-            for module in site.modules
+            (group, module, {key: row for row, key in enumerate(_row_keys(matrix(module)))})
+            for group in groups
+            for module in group.modules
         ]
         for name in names:
             keys = _row_keys(self._stored(name))
-            for site, module, rows in places:
+            for group, module, rows in places:
                 if all(key in rows for key in keys):
-                    site.links.append(Link(name, module, torch.tensor([rows[key] for key in keys])))
+                    group.tensors.append(MatchedTensor(name, module, torch.tensor([rows[key] for key in keys])))
                     break
 
     def _stored(self, name: str) -> Tensor:
@@ -207,10 +209,6 @@ class Network:
         """The values to aim for. The output's rows can share a large part that changes no probability."""
         values = self._stored(name)
         return values.sub_(values.mean(dim=0)) if name == OUTPUT and self._centres else values
-
-    def linked(self) -> set[str]:
-        sites = [self.entrance, self.exit, *(site for layer in self.layers for site in layer.sites)]
-        return {link.name for site in sites for link in site.links}
 
     def begin(self, tokens: Tensor) -> Tensor:
         return input_of(self.layers[0].module, lambda: self._model(tokens, use_cache=False))
@@ -227,16 +225,16 @@ class Network:
             return self._model(self._tokens, use_cache=False).logits
 
 
-def _sites(calls: list[tuple[Module, Tensor, Tensor]], added: Tensor) -> list[Site]:
+def _input_groups(calls: list[tuple[Module, Tensor, Tensor]], added: Tensor) -> list[InputGroup]:
     """In the order of their use. A matrix that does not see every token just once, such as an expert's, has none."""
-    modules, by_input = [module for module, _, _ in calls], dict[int, Site]()
+    modules, by_input = [module for module, _, _ in calls], dict[int, InputGroup]()
     outputs = {module: output for module, _, output in calls}
     for module, given, _ in calls:
         if modules.count(module) == 1 and given.shape[:-1] == added.shape[:-1]:
-            by_input.setdefault(id(given), Site([])).modules.append(module)
-    sites = list(by_input.values())
-    writers = [site for site in sites if len(site.modules) == 1 and outputs[site.modules[0]].shape == added.shape]
-    if writers and (sum(outputs[site.modules[0]].float() for site in writers) - added).norm() < 0.02 * added.norm():
-        for site in writers:
-            site.writes = True
-    return sites
+            by_input.setdefault(id(given), InputGroup([])).modules.append(module)
+    groups = list(by_input.values())
+    writers = [group for group in groups if len(group.modules) == 1 and outputs[group.modules[0]].shape == added.shape]
+    if writers and (sum(outputs[group.modules[0]].float() for group in writers) - added).norm() < 0.02 * added.norm():
+        for group in writers:
+            group.adds_to_residual = True
+    return groups

@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from ggufmake import console, files
 from ggufmake.errors import UserError
@@ -11,12 +11,23 @@ from ggufmake.llama.build import Build
 from ggufmake.llama.ggml import Ggml
 from ggufmake.llama.gguf_file import EMBEDDING, OUTPUT, GgufFile
 from ggufmake.llama.quantizer import Quantizer
+from ggufmake.manifest import RecipeSettings
 from ggufmake.stages.recipe import grid, speed
 
 ALIGNMENT = 32
 SLOWDOWN = 1.03
 # A recipe's speed is held to that of the nearest of these in size, whose name its file also carries inside.
 PEERS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0")
+
+
+class RecipeOptions(TypedDict):
+    """The bytes and the picoseconds of each tensor at each type, and the most that all may take together."""
+
+    peer: str
+    budget: int
+    time_budget: float
+    sizes: dict[str, dict[str, int]]
+    times: dict[str, dict[str, int]]
 
 
 def _pinned(base: GgufFile, ggml: Ggml, names: list[str], pins: dict[str, str]) -> dict[str, str]:
@@ -37,10 +48,9 @@ def _pinned(base: GgufFile, ggml: Ggml, names: list[str], pins: dict[str, str]) 
     return found
 
 
-def run(base: Path, name: str, recipe: dict[str, Any], llama_cpp: dict[str, Any], output: Path) -> None:
+def run(base: Path, name: str, recipe: RecipeSettings, build: Build, output: Path) -> None:
     """Write each tensor's size and time at each type that it may have, and how much of each they may take together."""
-    build = Build(**llama_cpp)
-    file, ggml = GgufFile(base, build.ggml_library()), Ggml(build.ggml_library())
+    file, ggml = GgufFile(base, build), Ggml(build)
     names = Quantizer.changeable(build, file)
     pinned = _pinned(file, ggml, names, recipe["pin"])
     start = forecast.plan(build, base, recipe["start"], with_imatrix=True).types if recipe["start"] else {}
@@ -58,9 +68,9 @@ def run(base: Path, name: str, recipe: dict[str, Any], llama_cpp: dict[str, Any]
     sizes = {name: {kind: size(name, kind) for kind in allowed(name)} for name in names}
     cheapest = {name: min(kinds, key=kinds.__getitem__) for name, kinds in sizes.items()}
     least = forecast.size_with(file, cheapest) + ALIGNMENT
-    if (spare := (recipe["size"] or least) - least) < 0:
+    if (spare := (limit := recipe["size"] or least) - least) < 0:
         raise UserError(
-            f"The recipe {name} allows {console.size(recipe['size'])}, and the smallest file that it can make is "
+            f"The recipe {name} allows {console.size(limit)}, and the smallest file that it can make is "
             f"{console.size(least)} ({least} bytes).",
             "Raise its size" + (", or drop its start or pins." if start or pinned else ", or use a stock IQ type."),
         )
@@ -74,8 +84,11 @@ def run(base: Path, name: str, recipe: dict[str, Any], llama_cpp: dict[str, Any]
 
     times = {name: {kind: time(name, kind) for kind in kinds} for name, kinds in sizes.items()}
     usual = sum(time(name, plans[peer][name]) for name in names)
-    limits = {
+    options: RecipeOptions = {
+        "peer": peer,
         "budget": spare + sum(sizes[name][kind] for name, kind in cheapest.items()),
         "time_budget": max(SLOWDOWN * usual, sum(times[name][kind] for name, kind in cheapest.items())),
+        "sizes": sizes,
+        "times": times,
     }
-    files.write_json(output, {"peer": peer, **limits, "sizes": sizes, "times": times})
+    files.write_json(output, options)

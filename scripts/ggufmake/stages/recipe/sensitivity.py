@@ -4,9 +4,9 @@ One backward pass from random signs on the logits, scaled to the Fisher's covari
 """
 
 import tempfile
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,86 +18,95 @@ from ggufmake.llama.build import Build
 from ggufmake.llama.ggml import Ggml
 from ggufmake.llama.gguf_file import EMBEDDING
 from ggufmake.revisions import EDITIONS, REVISIONS
-from ggufmake.stages.recipe import appraisal, calibration
-from ggufmake.stages.recipe.appraisal import Evidence
-from ggufmake.stages.recipe.draft import Desk
-from ggufmake.stages.recipe.findings import Findings
-from ggufmake.stages.recipe.network import Forward, Layer, Network, Site, watching
+from ggufmake.stages.recipe import calibration, fisher
+from ggufmake.stages.recipe.checkpoints import Checkpoints
+from ggufmake.stages.recipe.costs import Sensitivities
+from ggufmake.stages.recipe.fisher import FisherTerms
+from ggufmake.stages.recipe.network import Forward, InputGroup, Layer, Network, watching
 
-# The start of each sequence is only context. Its first tokens carry huge activations, which make their own predictions
-# so touchy that they would draw the budget to a few tensors.
+# The start of each sequence is only context. Its first tokens carry huge activations, so their predictions are
+# very sensitive, and scoring them would draw the whole budget to a few tensors.
 UNSCORED = 1 / 8
 
 
 class _Measurement:
     def __init__(self, network: Network, ggml: Ggml, tokens: int) -> None:
         self._network, self._ggml, self._scored = network, ggml, tokens * (1 - UNSCORED)
-        self._bits, self.findings = np.random.default_rng(0), Findings()
+        self._bits, self.sensitivities = np.random.default_rng(0), Sensitivities()
 
-    def _appraise(self, site: Site, evidence: Evidence) -> None:
-        if site.links:
-            appraisal.appraise(self._network, self._ggml, site, evidence, self._scored, self.findings)
+    def _estimate_costs(self, group: InputGroup, terms: FisherTerms) -> None:
+        if group.tensors:
+            fisher.estimate_costs(self._network, self._ggml, group, terms, self._scored, self.sensitivities)
 
     def _backward(
-        self, sites: list[Site], found: list[Evidence], run: Forward, hidden: Tensor, pull: Tensor | None
+        self,
+        groups: list[InputGroup],
+        found: list[FisherTerms],
+        run: Forward,
+        hidden: Tensor,
+        output_gradient: Tensor | None,
     ) -> Tensor:
-        """Adds one batch to the evidence of some sites, and returns the gradient at their layer's input."""
+        """Adds one batch to the Fisher terms of some groups, and returns the gradient at their layer's input."""
         seen: dict[Module, tuple[Tensor, Tensor]] = {}
-        modules = [module for site in sites for module in site.modules]
+        modules = [module for group in groups for module in group.modules]
         with torch.enable_grad(), watching(modules, lambda module, *pair: seen.update({module: pair})):
             result = run(hidden := hidden.clone().requires_grad_())
         wanted = [hidden, *(seen[module][1] for module in modules)]
-        pull = self._probe(result.detach()) if pull is None else pull
-        gradient, *others = torch.autograd.grad(result, wanted, pull, materialize_grads=True)
+        output_gradient = self._probe(result.detach()) if output_gradient is None else output_gradient
+        gradient, *others = torch.autograd.grad(result, wanted, output_gradient, materialize_grads=True)
         gradients = dict(zip(modules, others, strict=True))
-        for site, evidence in zip(sites, found, strict=True):
-            attends = site is sites[0] and site is not self._network.exit
-            evidence.add(seen[site.modules[0]][0], {link: gradients[link.module] for link in site.links}, attends)
+        for group, terms in zip(groups, found, strict=True):
+            attends = group is groups[0] and group is not self._network.head_group
+            terms.add(
+                seen[group.modules[0]][0], {matched: gradients[matched.module] for matched in group.tensors}, attends
+            )
         return gradient
 
     def _probe(self, logits: Tensor) -> Tensor:
         """Its covariance is diag(p) - p p', the Fisher information of a softmax."""
-        chances = logits.softmax(dim=-1)
-        bits = np.unpackbits(np.frombuffer(self._bits.bytes(chances.numel() // 8 + 1), np.uint8), count=chances.numel())
-        draw = chances.sqrt().mul_(torch.from_numpy(bits.view(np.int8)).view_as(chances).mul_(2).sub_(1))
+        probabilities = logits.softmax(dim=-1)
+        bits = np.unpackbits(
+            np.frombuffer(self._bits.bytes(probabilities.numel() // 8 + 1), np.uint8), count=probabilities.numel()
+        )
+        draw = probabilities.sqrt().mul_(torch.from_numpy(bits.view(np.int8)).view_as(probabilities).mul_(2).sub_(1))
         draw[:, : int(UNSCORED * draw.shape[1])] = 0
-        return draw.sub_(chances.mul_(draw.sum(dim=-1, keepdim=True)))
+        return draw.sub_(probabilities.mul_(draw.sum(dim=-1, keepdim=True)))
 
-    def head(self, hidden: Tensor) -> tuple[Tensor, Evidence]:
-        """The gradients at the last layer's output, and the evidence that a tied embedding starts from."""
-        network, evidence = self._network, Evidence()
-        gradients = [self._backward([network.exit], [evidence], network.finish, each, None) for each in hidden]
+    def head(self, hidden: Tensor) -> tuple[Tensor, FisherTerms]:
+        """The gradients at the last layer's output, and the terms that a tied embedding starts from."""
+        network, terms = self._network, FisherTerms()
+        gradients = [self._backward([network.head_group], [terms], network.finish, each, None) for each in hidden]
         if not network.is_tied:
-            self._appraise(network.exit, evidence)
-        return torch.stack(gradients), evidence if network.is_tied else Evidence()
+            self._estimate_costs(network.head_group, terms)
+        return torch.stack(gradients), terms if network.is_tied else FisherTerms()
 
     def layer(self, layer: Layer, hidden: Tensor, gradients: Tensor) -> None:
-        found = [Evidence() for _ in layer.sites]
+        found = [FisherTerms() for _ in layer.groups]
         with self._network.loaded(layer.module):
             for place, each in enumerate(hidden):
                 run = partial(self._network.step, layer)
-                gradients[place] = self._backward(layer.sites, found, run, each, gradients[place])
-        for site, evidence in zip(layer.sites, found, strict=True):
-            self._appraise(site, evidence)
+                gradients[place] = self._backward(layer.groups, found, run, each, gradients[place])
+        for group, terms in zip(layer.groups, found, strict=True):
+            self._estimate_costs(group, terms)
 
-    def embedding(self, batches: Tensor, gradients: Tensor, evidence: Evidence) -> None:
-        """An error in a token's row meets the gradient at that token, as an error in a matrix meets its input."""
+    def embedding(self, batches: Tensor, gradients: Tensor, terms: FisherTerms) -> None:
+        """For an embedding, the gradient at each token plays the part that the input plays for a matrix."""
         network, table = self._network, self._network.embedding
-        masses, rows = torch.zeros(len(table.weight)), list[Tensor]()
-        for tokens, pull in zip(batches, gradients, strict=True):
+        row_fisher, rows = torch.zeros(len(table.weight)), list[Tensor]()
+        for tokens, output_gradient in zip(batches, gradients, strict=True):
             rows.clear()
             with torch.enable_grad(), watching([table], lambda _, __, out: rows.append(out.requires_grad_())):
                 hidden = network.begin(tokens)
             scale = rows[0].detach().norm() / table.weight[tokens].norm()  # some families multiply their embeddings
-            gradient = torch.autograd.grad(hidden, rows[0], pull)[0] * scale
-            evidence.inputs.append(gradient)
-            evidence.stakes.append(torch.ones(tokens.shape))
-            masses.index_add_(0, tokens.flatten(), gradient.square().sum(dim=-1).flatten())
-        for link in network.entrance.links:
-            evidence.masses[EMBEDDING] = evidence.masses.get(EMBEDDING, 0) + masses[link.rows]
-            self._appraise(network.entrance, evidence)
-            arrays = self.findings.arrays[EMBEDDING]
-            moments, mean, samples = calibration.moments(evidence.inputs, list(arrays.pop("shares")), torch.float32)
+            gradient = torch.autograd.grad(hidden, rows[0], output_gradient)[0] * scale
+            terms.inputs.append(gradient)
+            terms.token_fisher.append(torch.ones(tokens.shape))
+            row_fisher.index_add_(0, tokens.flatten(), gradient.square().sum(dim=-1).flatten())
+        for matched in network.embedding_group.tensors:
+            terms.row_fisher[EMBEDDING] = terms.row_fisher.get(EMBEDDING, 0) + row_fisher[matched.rows]
+            self._estimate_costs(network.embedding_group, terms)
+            arrays = self.sensitivities.arrays[EMBEDDING]
+            moments, mean, samples = calibration.hessian_terms(terms.inputs, list(arrays.pop("shares")), torch.float32)
             arrays |= {"moments": moments, "mean": mean, "samples": torch.tensor(samples)}
 
 
@@ -106,40 +115,38 @@ def run(
     adapter: list[Path],
     base: Path,
     corpus: Path,
-    llama_cpp: dict[str, Any],
-    threads: int,
+    build: Build,
     output: Path,
 ) -> None:
     """Write the costs, and what the rounding needs to know of the gradients. A killed job resumes at its last layer."""
-    build = Build(**llama_cpp, threads=threads)
-    code = REVISIONS["sensitivity"], EDITIONS["tune"]
-    key = files.digest(manifest.read(base)["sha256"], files.sha256(corpus), code, calibration.machine(), threads)
-    desk = Desk(paths.DRAFTS / output.stem, key)
-    if desk.has("input-0"):
+    code = REVISIONS["sensitivity"], EDITIONS["tune"], [field.name for field in fields(FisherTerms)]
+    key = files.digest(manifest.read(base)["sha256"], files.sha256(corpus), code, calibration.machine(), build.threads)
+    checkpoints = Checkpoints(paths.DRAFTS / output.stem, key)
+    if checkpoints.has("input-0"):
         console.say(f"Resuming the measuring of {base.name}.")
     with tempfile.TemporaryDirectory() as scratch:
         network, batches = calibration.load(build, snapshot, adapter, base, corpus, Path(scratch))
-        measurement, depth = _Measurement(network, Ggml(build.ggml_library()), batches.numel()), len(network.layers)
+        measurement, depth = _Measurement(network, Ggml(build), batches.numel()), len(network.layers)
         progress = console.Progress(f"Measuring the tensors of {base.name}", 4 * depth)
-        if not desk.has("input-0"):
-            desk.save("input-0", torch.stack([network.begin(tokens) for tokens in batches]))
+        if not checkpoints.has("input-0"):
+            checkpoints.save("input-0", torch.stack([network.begin(tokens) for tokens in batches]))
         for number, layer in enumerate(network.layers):
-            if not desk.has(f"input-{number + 1}"):
+            if not checkpoints.has(f"input-{number + 1}"):
                 with network.loaded(layer.module):
-                    hidden = torch.stack([network.step(layer, each) for each in desk.load(f"input-{number}")])
-                desk.save(f"input-{number + 1}", hidden)
+                    hidden = torch.stack([network.step(layer, each) for each in checkpoints.load(f"input-{number}")])
+                checkpoints.save(f"input-{number + 1}", hidden)
             progress.add()
-        if not desk.has("backward"):
-            gradients, head = measurement.head(desk.load(f"input-{depth}"))
-            desk.save("head", vars(head))
-            desk.save("backward", (depth, gradients, vars(measurement.findings)))
-        left, gradients, found = desk.load("backward")
-        measurement.findings = Findings(**found)
+        if not checkpoints.has("backward"):
+            gradients, head = measurement.head(checkpoints.load(f"input-{depth}"))
+            checkpoints.save("head", vars(head))
+            checkpoints.save("backward", (depth, gradients, vars(measurement.sensitivities)))
+        left, gradients, found = checkpoints.load("backward")
+        measurement.sensitivities = Sensitivities(**found)
         progress.add(3 * (depth - left))
         for number in reversed(range(left)):
-            measurement.layer(network.layers[number], desk.load(f"input-{number}"), gradients)
-            desk.save("backward", (number, gradients, vars(measurement.findings)))
+            measurement.layer(network.layers[number], checkpoints.load(f"input-{number}"), gradients)
+            checkpoints.save("backward", (number, gradients, vars(measurement.sensitivities)))
             progress.add(3)
-        measurement.embedding(batches, gradients, Evidence(**desk.load("head")))
-    measurement.findings.write(output)
-    desk.clear()
+        measurement.embedding(batches, gradients, FisherTerms(**checkpoints.load("head")))
+    measurement.sensitivities.write(output)
+    checkpoints.clear()

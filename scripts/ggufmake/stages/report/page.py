@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
 from ggufmake import console
+from ggufmake.measurements import Estimate
 from ggufmake.stages.imatrix import coverage
 from ggufmake.stages.report import charts, tables, tensor_map
+from ggufmake.stages.report.contents import Report
+from ggufmake.stages.report.gathering import SPEEDS
 
-Record = dict[str, Any]
 TEMPLATE = Path(__file__).with_name("page.html")
 
 
@@ -21,10 +22,18 @@ class Chart:
     svg: Markup
 
 
-def _charts(report: Record) -> list[Chart]:
+@dataclass(frozen=True)
+class CheckRow:
+    name: str
+    result: str
+    details: list[str]
+    types: list[str]
+
+
+def _charts(report: Report) -> list[Chart]:
     entries, drawn = report["files"], list[Chart]()
 
-    def add(title: str, figures: list[Record], y_label: str, logarithmic: bool = False) -> None:
+    def add(title: str, figures: list[Estimate], y_label: str, logarithmic: bool = False) -> None:
         points = [
             charts.Point(entry["type"], entry["size"], figure["value"], figure["error"], figure["best_trade_off"])
             for entry, figure in zip(entries, figures, strict=True)
@@ -34,15 +43,16 @@ def _charts(report: Record) -> list[Chart]:
 
     for text in report["texts"]:
         scores = [entry["quality"][text] for entry in entries]
-        add(f"Quality on the text {text}", [s | s["kl"] for s in scores], "mean KL divergence (lower is better)", True)
-    for kind in ("generation", "prompt"):
+        figures: list[Estimate] = [{**score["kl"], "best_trade_off": score["best_trade_off"]} for score in scores]
+        add(f"Quality on the text {text}", figures, "mean KL divergence (lower is better)", True)
+    for kind in SPEEDS:
         add(f"{kind.capitalize()} speed", [entry["speed"][kind] for entry in entries], "tokens per second")
     return drawn
 
 
-def _checks(report: Record) -> list[Record]:
+def _checks(report: Report) -> list[CheckRow]:
     """Each outcome once, with the files that had it: most checks are of the conversion that they all share."""
-    outcomes: dict[tuple[str, ...], Record] = {}
+    outcomes: dict[tuple[str, ...], CheckRow] = {}
     for entry in report["files"]:
         for name, check in entry["checks"].items():
             details = [
@@ -50,12 +60,12 @@ def _checks(report: Record) -> list[Record]:
                 for key, value in check.items()
                 if key != "result" and value not in ([], None)
             ]
-            outcome = {"name": name.replace("_", " "), "result": check["result"], "details": details, "types": []}
-            outcomes.setdefault((name, check["result"], *details), outcome)["types"].append(entry["type"])
+            outcome = CheckRow(name.replace("_", " "), check["result"], details, [])
+            outcomes.setdefault((name, check["result"], *details), outcome).types.append(entry["type"])
     return list(outcomes.values())
 
 
-def render(report: Record) -> str:
+def render(report: Report) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

@@ -1,29 +1,18 @@
 """Chooses one file, and says why in plain words."""
 
-from dataclasses import dataclass
-from typing import Any
-
 from ggufmake import console
 from ggufmake.stages.evaluate.comparison import closer, faster, within_noise, worst_kl
+from ggufmake.stages.report.contents import FileEntry, Recommendation
 
 # A convention: at this mean KL divergence, perplexity is up by about 5%.
 CLOSE_ENOUGH = 0.05
 
-Entry = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class Recommendation:
-    type: str
-    reason: str
-    notes: list[str]
-
-
-def _kl(entry: Entry) -> str:
+def _kl(entry: FileEntry) -> str:
     return f"{worst_kl(entry['quality']):.3g}"
 
 
-def _choose(entries: list[Entry]) -> tuple[Entry, str]:
+def _choose(entries: list[FileEntry]) -> tuple[FileEntry, str]:
     close = [entry for entry in entries if worst_kl(entry["quality"]) <= CLOSE_ENOUGH]
     best = close[0] if close else min(entries, key=lambda entry: worst_kl(entry["quality"]))
     choice = next(entry for entry in entries if within_noise(entry["quality"], best["quality"]))
@@ -40,7 +29,7 @@ def _choose(entries: list[Entry]) -> tuple[Entry, str]:
     return choice, f"{why} {figure}{'' if close else ' Try a type with more bits.'}"
 
 
-def recommend(entries: list[Entry]) -> Recommendation:
+def recommend(entries: list[FileEntry]) -> Recommendation:
     """`entries` go from the smallest file to the largest."""
     (choice, reason), notes = _choose(entries), []
     ours, others = choice["quality"], [entry for entry in entries if entry is not choice]
@@ -60,4 +49,4 @@ def recommend(entries: list[Entry]) -> Recommendation:
             gain = entry["speed"]["generation"]["value"] / speed["value"] - 1
             notes.append(f"On this machine {entry['type']} generates {gain:.0%} faster, and is not measurably worse.")
             break
-    return Recommendation(choice["type"], reason, notes)
+    return Recommendation(type=choice["type"], reason=reason, notes=notes)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ggufmake import files, paths
-from ggufmake.stages.report import findings, page, tables
+from ggufmake.stages.report import gathering, page, tables
 
 
 def run(
@@ -20,8 +20,8 @@ def run(
     text: Path,
 ) -> None:
     """Write the report on a model's files."""
-    sources = [findings.Sources(*each) for each in zip(gguf, stats, smoke, evaluation, speed, strict=True)]
-    report = findings.gather(origin, sources, memory, imatrix[0] if imatrix else None)
+    sources = [gathering.Sources(*each) for each in zip(gguf, stats, smoke, evaluation, speed, strict=True)]
+    report = gathering.gather(origin, sources, memory, imatrix[0] if imatrix else None)
     files.write_text(html, page.render(report))
     files.write_json(data, report)
     files.write_text(

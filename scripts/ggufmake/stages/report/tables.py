@@ -3,14 +3,14 @@
 import math
 import textwrap
 from dataclasses import dataclass
-from typing import Any
 
 from tabulate import tabulate
 
 from ggufmake import console
+from ggufmake.measurements import Estimate
 from ggufmake.stages.imatrix import coverage
+from ggufmake.stages.report.contents import FileEntry, Report, TextEntry
 
-Record = dict[str, Any]
 CONSOLE_WIDTH = 110
 
 
@@ -24,14 +24,14 @@ class Cell:
         return f"{self.text} ±{self.error}" if self.error else self.text
 
 
-def estimate(figure: Record, scale: float = 1) -> Cell:
+def estimate(figure: Estimate, scale: float = 1) -> Cell:
     """With only the digits that its standard error supports."""
     value, error = scale * figure["value"], scale * figure["error"]
     places = min(6, max(0, -math.floor(math.log10(error / 3)))) if error > 0 else 2
     return Cell(f"{value:.{places}f}", value, f"{error:.{places}f}")
 
 
-def row(entry: Record, text: str) -> dict[str, Cell]:
+def row(entry: FileEntry, text: str) -> dict[str, Cell]:
     score, speed = entry["quality"][text], entry["speed"]
     ties = ", ".join(score["within_noise_of"])
     return {
@@ -49,7 +49,7 @@ def row(entry: Record, text: str) -> dict[str, Cell]:
     }
 
 
-def describe_text(about: Record) -> str:
+def describe_text(about: TextEntry) -> str:
     origin = f"from the start of {about['source']}" if about["source"] else "that the unquantized model wrote itself"
     return (
         f"{about['tokens']:,} tokens scored, in {about['passages']} passage{'s' * (about['passages'] > 1)} {origin}. "
@@ -57,7 +57,7 @@ def describe_text(about: Record) -> str:
     )
 
 
-def describe_costs(report: Record) -> str:
+def describe_costs(report: Report) -> str:
     speeds, memory = [entry["speed"] for entry in report["files"]], report["memory"]
     machines = sorted({f"{speed['threads']} threads of {speed['hardware']}" for speed in speeds})
     return (
@@ -69,7 +69,7 @@ def describe_costs(report: Record) -> str:
     )
 
 
-def describe_imatrix(report: Record) -> str:
+def describe_imatrix(report: Report) -> str:
     if not (record := report["imatrix"]):
         return "No file here uses an importance matrix."
     users = [entry["type"] for entry in report["files"] if entry["imatrix"]]
@@ -80,7 +80,7 @@ def describe_imatrix(report: Record) -> str:
     return f"The importance matrix {record['file']}, {origin}, guides {who}. Its text {reach}."
 
 
-def for_console(report: Record) -> str:
+def for_console(report: Report) -> str:
     def wrapped(text: str) -> str:
         return textwrap.fill(text, CONSOLE_WIDTH, break_on_hyphens=False)
 

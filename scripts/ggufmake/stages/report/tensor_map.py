@@ -3,25 +3,24 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
+
+from ggufmake.measurements import TensorStats
 
 IN_A_LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 # The same scale for every file, so that their maps compare.
 PALEST, DARKEST = 0.003, 0.5
 
-Tensor = dict[str, Any]
-
 
 @dataclass(frozen=True)
 class TensorMap:
     kinds: list[str]
-    layers: dict[int, dict[str, Tensor]]
-    others: list[Tensor]
+    layers: dict[int, dict[str, TensorStats]]
+    others: list[TensorStats]
 
 
-def lay_out(tensors: list[Tensor]) -> TensorMap:
+def lay_out(tensors: list[TensorStats]) -> TensorMap:
     """Norms and biases are left out: they are never quantized."""
-    layers: dict[int, dict[str, Tensor]] = {}
+    layers: dict[int, dict[str, TensorStats]] = {}
     others = []
     for tensor in (tensor for tensor in tensors if len(tensor["shape"]) > 1):
         if place := IN_A_LAYER.fullmatch(tensor["name"]):

@@ -1,1 +1,1 @@
-"""Proofs that a conversion is faithful to its source."""
+"""Proofs that a conversion is faithful to its source. A check only reads."""

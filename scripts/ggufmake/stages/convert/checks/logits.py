@@ -1,16 +1,16 @@
 """Proves that the GGUF computes what the source does."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from ggufmake.errors import UserError
 from ggufmake.llama.runtime import Model, finite
-from ggufmake.source.reference import Reference
+from ggufmake.manifest import Check
+from ggufmake.source.torch_model import TorchModel
 from ggufmake.source.vocabulary import Vocabulary
 from ggufmake.stages.convert.checks.outcome import Failure
 from ggufmake.stages.convert.checks.probes import LOGITS_TEXT
+from ggufmake.stages.convert.checks.reference import Reference
 
 TOKENS = 48
 # docs/checks.md has the measurements on trained models, right and broken, that this lies between.
@@ -31,22 +31,28 @@ def prompt(model: Model, vocabulary: Vocabulary) -> list[int]:
     return vocabulary.encode(LOGITS_TEXT, add_special=True)[: min(TOKENS, model.context_length or TOKENS)]
 
 
-def check(model: Model, reference: Reference, vocabulary: Vocabulary) -> dict[str, Any]:
+def check(model: Model, source: TorchModel, vocabulary: Vocabulary) -> Check:
     tokens = prompt(model, vocabulary)
     actual, compared = model.outputs(tokens), "hidden states" if model.embeds else "logits"
     if not finite(actual):
         raise UserError(f"llama.cpp's {compared} are not finite.", "The weights overflow. Use another checkpoint.")
+    reference = Reference(source)
     expected = reference.outputs(tokens, model.embeds)
     measured = difference(actual, expected) if actual.shape == expected.shape else float("inf")
     if not measured <= TOLERANCE:
-        ignored = f" transformers ignores {', '.join(reference.ignored[:3])}." if reference.ignored else ""
+        ignored = f" transformers ignores {', '.join(source.ignored[:3])}." if source.ignored else ""
         raise Failure(
             f"llama.cpp's {compared} differ from transformers' by {measured:.1%}, and {TOLERANCE:.0%} is the limit.",
             "config.json asks for something that the converter or llama.cpp does not apply to this architecture: "
             f"look at its activation (hidden_act), rope and bias settings.{ignored}",
         )
-    found = {"compared": compared, "tokens": len(tokens), "difference": round(measured, 5), "tolerance": TOLERANCE}
-    return found | {"limits": _limits(model, reference)}
+    return {
+        "compared": compared,
+        "tokens": len(tokens),
+        "difference": round(measured, 5),
+        "tolerance": TOLERANCE,
+        "limits": _limits(model, reference),
+    }
 
 
 def _limits(model: Model, reference: Reference) -> list[str]:

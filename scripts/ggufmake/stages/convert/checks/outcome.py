@@ -1,10 +1,10 @@
 """The results of checks, as a manifest records them."""
 
 from collections.abc import Callable, Collection
-from typing import Any
 
 from ggufmake import console
 from ggufmake.errors import UserError
+from ggufmake.manifest import Check
 
 
 class Failure(UserError):
@@ -18,9 +18,9 @@ class NotRun(Exception):
 class Outcomes:
     def __init__(self, model: str, accepted: Collection[str]) -> None:
         self._model, self._accepted = model, accepted
-        self.results: dict[str, dict[str, Any]] = {}
+        self.results: dict[str, Check] = {}
 
-    def run(self, name: str, check: Callable[[], dict[str, Any]]) -> None:
+    def run(self, name: str, check: Callable[[], Check]) -> None:
         try:
             self.results[name] = {"result": "passed", **check()}
         except NotRun as reason:

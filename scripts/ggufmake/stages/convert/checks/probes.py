@@ -2,7 +2,8 @@
 
 import random
 
-from ggufmake.source.vocabulary import NORMAL, Vocabulary
+from ggufmake.llama.tokens import NORMAL
+from ggufmake.source.vocabulary import Vocabulary
 
 PROBES = [
     "Hello world", " Hello world", "Hello  world ", "a", " ", "\n",

@@ -1,24 +1,19 @@
-"""Chooses the tokenizer settings under which llama.cpp gives the source's token ids, or refuses."""
+"""Proves that llama.cpp gives the source's token ids."""
 
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cache, reduce
-from itertools import islice, product
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from ggufmake.llama import pre_tokenizers
-from ggufmake.llama.build import Build
-from ggufmake.llama.converter import Conversion
 from ggufmake.llama.runtime import Model
+from ggufmake.llama.tokens import PREFIX
+from ggufmake.manifest import Check
 from ggufmake.source.vocabulary import Vocabulary
-from ggufmake.stages.convert.checks import probes, token_tables, tokenizer_limits
+from ggufmake.stages.convert.checks import probes, tokenizer_limits
 from ggufmake.stages.convert.checks.outcome import Failure
-from ggufmake.stages.convert.checks.token_tables import PREFIX
 
 # llama.cpp approximates some Unicode classes, which shows on odd strings even where its pre-tokenizer is the right one.
 TOLERATED_ODD_TEXTS = 0.01
@@ -89,86 +84,24 @@ class Comparison:
         return met
 
 
-@dataclass(frozen=True)
-class Trial:
-    """Some settings, and the texts that llama.cpp gets wrong under them."""
-
-    settings: dict[str, Any]
-    wrong: list[str]
-    odd: list[str]
-    hopeless: bool
-
-    @property
-    def score(self) -> tuple[bool, int, int]:
-        return self.hopeless, len(self.wrong), len(self.odd)
-
-
-def _variations(conversion: Conversion, vocabulary: Vocabulary) -> list[dict[str, Any]]:
-    kind = conversion.get(PREFIX + "model")
-    if kind == "gpt2":
-        known = [conversion.known_pre_tokenizer] if conversion.known_pre_tokenizer else []
-        others = pre_tokenizers.byte_level(whole_words=bool(vocabulary.definition["model"].get("ignore_merges")))
-        return [{"pre": name} for name in dict.fromkeys(known + others)]
-    if kind == "llama":
-        return [{"add_space_prefix": prefix} for prefix in (True, False)]
-    if kind == "t5":
-        choices = product((True, False), repeat=2)
-        return [{"add_space_prefix": prefix, "remove_extra_whitespaces": extra} for prefix, extra in choices]
-    return [{}]
-
-
-def _apply(conversion: Conversion, settings: dict[str, Any]) -> None:
-    for key, value in settings.items():
-        conversion.set(PREFIX + key, value)
-
-
-def settle(conversion: Conversion, comparison: Comparison, build: Build, path: Path) -> Trial:
-    """Puts the best settings into the conversion, and leaves them at `path` as a file that is only a tokenizer."""
-    tables = token_tables.candidates(conversion, comparison.vocabulary)
-    original = {key: conversion.get(PREFIX + key) for table in tables for key in table}
-
-    def attempts() -> Iterator[tuple[dict[str, Any], Model]]:
-        for table in tables:
-            _apply(conversion, original | table)
-            conversion.write_metadata(path)
-            for variation in _variations(conversion, comparison.vocabulary):
-                overrides = {PREFIX + key: value for key, value in variation.items()}
-                with Model(build, path, vocab_only=True, overrides=overrides) as model:
-                    yield original | table | variation, model
-
-    best: Trial | None = None
-    for settings, model in attempts():
-        # Counting stops where this trial can no longer win.
-        wrong = list(islice(comparison.wrong_probes(model), len(best.wrong) + 1 if best else None))
-        hopeless = bool(best and len(wrong) > len(best.wrong)) or bool(comparison.beyond_wide_spaces(model, wrong))
-        most = len(best.odd) + 1 if best and best.score[:2] == (False, len(wrong)) else None
-        odd = [] if hopeless else list(islice(comparison.wrong_odd_texts(model), most))
-        trial = Trial(settings, wrong, odd, hopeless)
-        best = trial if best is None or trial.score < best.score else best
-        if not any(best.score):
-            break
-    assert best
-    _apply(conversion, best.settings)
-    conversion.write_metadata(path)
-    return best
-
-
-def check(comparison: Comparison, best: Trial, model: Model, known: str | None) -> dict[str, Any]:
+def check(comparison: Comparison, model: Model, known: str | None) -> Check:
     """`known` is the pre-tokenizer that llama.cpp's authors made for this very tokenizer, if they did."""
-    wrong, odd, pre = comparison.beyond_wide_spaces(model, best.wrong), best.odd, model.metadata(PREFIX + "pre")
+    differing, pre = list(comparison.wrong_probes(model)), model.metadata(PREFIX + "pre")
+    wrong = comparison.beyond_wide_spaces(model, differing)
+    odd = [] if wrong else list(comparison.wrong_odd_texts(model))
     if odd and not wrong and pre != known:
         too_many = len(odd) > TOLERATED_ODD_TEXTS * len(comparison.odd_texts)
         wrong = odd if too_many else [text for text in odd if comparison.shrunk(model, text).isascii()]
     if wrong:
-        closest = f"With its closest pre-tokenizer, {pre}, the" if best.settings["model"] == "gpt2" else "The"
+        closest = f"With its closest pre-tokenizer, {pre}, the" if model.metadata(PREFIX + "model") == "gpt2" else "The"
         raise Failure(
             "llama.cpp cannot tokenize as this model's tokenizer does. "
             f"{closest} text {comparison.smallest(model, wrong)}.",
             "The model would get ids that it was not trained on, until llama.cpp implements its tokenizer.",
         )
     limits = comparison.limits_met(model)
-    if best.wrong:
-        limits.append(f"llama.cpp splits at non-ASCII spaces differently: {comparison.smallest(model, best.wrong)}")
+    if differing:
+        limits.append(f"llama.cpp splits at non-ASCII spaces differently: {comparison.smallest(model, differing)}")
     if odd:
         limits.append(f"llama.cpp splits {len(odd)} random texts differently: {comparison.smallest(model, odd)}")
     return {"texts": len(comparison.probes) + len(comparison.odd_texts), "pre_tokenizer": pre, "limits": limits}

@@ -1,25 +1,18 @@
-"""The source model as transformers builds it: the judge of which tensors must exist and of what they compute.
-
-Its weights stay mapped from disk at their own precision, and are widened to float32 a few rows at a time.
-"""
+"""The source model as transformers builds it, which settles what tensors must exist. They stay mapped from disk."""
 
 import json
 import re
-from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 import transformers
-from numpy.typing import NDArray
 
 from ggufmake.errors import UserError
+from ggufmake.llama.tree import Tree
 from ggufmake.source import support
 from ggufmake.source.weights import EMBEDDING, HEAD, main_type
-from ggufmake.stages.convert.checks.outcome import NotRun
 
 # The weights settle these when config.json disagrees: no other value could run them.
 SETTLED_BY_SHAPES = ("intermediate_size", "num_key_value_heads", "moe_intermediate_size")
@@ -28,10 +21,17 @@ LAYER = re.compile(r"\b(?:layers?|h)\.(\d+)\.")
 DISAGREE = "Use the config.json that belongs to these weights, or fetch the model again."
 
 
-class Reference:
-    """Loading it corrects the view's config.json where the weights prove it wrong, and completes tied weights."""
+class _UnavailableError(Exception):
+    pass
 
-    def __init__(self, view: Path, weights: dict[str, torch.Tensor], rows: int) -> None:
+
+class TorchModel:
+    """Loading it corrects the view's config.json where the weights prove it wrong, and completes tied weights.
+
+    Where transformers cannot build it, `model` is None and `unavailable` says why.
+    """
+
+    def __init__(self, tree: Tree, view: Path, weights: dict[str, torch.Tensor], rows: int) -> None:
         transformers.logging.disable_progress_bar()
         self._path, self._weights = view / "config.json", weights
         self._config = json.loads(self._path.read_text())
@@ -41,7 +41,7 @@ class Reference:
         self.ignored: list[str] = []
         self.unavailable = ""
         self._config["architectures"] = self._config.get("architectures") or support.declared_architectures(
-            self._config
+            tree, self._config
         )
         for role in ("bos", "eos", "pad"):  # -1 and ids past the end crash transformers or the converter
             if isinstance(number := self._text.get(f"{role}_token_id"), int) and not 0 <= number < rows:
@@ -49,7 +49,7 @@ class Reference:
         self._correct("vocab_size", rows)
         try:
             self._load(embeds=(view / "modules.json").exists())
-        except NotRun as reason:
+        except _UnavailableError as reason:
             self.unavailable = str(reason)
 
     def _correct(self, key: str, value: int) -> None:
@@ -61,14 +61,14 @@ class Reference:
     def _instantiate(self) -> tuple[Any, dict[str, Any]]:
         model_type = self._config.get("model_type")
         if model_type not in transformers.CONFIG_MAPPING:
-            raise NotRun(f"transformers has no built-in class for the model type {model_type}")
+            raise _UnavailableError(f"transformers has no built-in class for the model type {model_type}")
         name = self._config["architectures"][0].replace("LLaMA", "Llama")
         builder: Any = getattr(transformers, name, object)
         if transformers.PreTrainedModel not in getattr(builder, "__mro__", ()):
-            raise NotRun(f"transformers has no built-in class {name}")
+            raise _UnavailableError(f"transformers has no built-in class {name}")
         experts = sum(tensor.nbytes for name, tensor in self._weights.items() if re.search(r"experts\.\d", name))
         if experts > psutil.virtual_memory().total / 2:
-            raise NotRun(
+            raise _UnavailableError(
                 f"transformers would copy {experts / 1e9:.0f} GB of experts, over half of this machine's memory"
             )
         try:
@@ -171,49 +171,3 @@ class Reference:
             return False
         in_trunk = name.startswith(f"{self.model.base_model_prefix}.") or LAYER.search(name)
         return not (in_trunk and name.endswith((".weight", ".bias")))
-
-    def sliding_window(self) -> int | None:
-        config = self.model.config.get_text_config()
-        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-        return getattr(config, "sliding_window", None) if slides else None
-
-    def outputs(self, tokens: Sequence[int], embeds: bool) -> NDArray[np.float32]:
-        if self.model is None:
-            raise NotRun(self.unavailable)
-        _compute_in_float32(self.model)
-        with torch.no_grad():
-            ids, model = torch.tensor([tokens]), self.model
-            if embeds:
-                result = model.base_model(ids).last_hidden_state
-            elif model is model.base_model:  # saved without its head, which llama.cpp takes to be tied
-                result = _linear(model.get_input_embeddings(), model(ids).last_hidden_state)
-            else:
-                result = model(ids, use_cache=False).logits
-        return result[0].float().numpy()
-
-
-def _linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    pieces = layer.weight.split(max(1, (1 << 21) // layer.weight.shape[1]))
-    result = torch.cat([torch.nn.functional.linear(inputs.float(), piece.float()) for piece in pieces], dim=-1)
-    return result if getattr(layer, "bias", None) is None else result + layer.bias.float()
-
-
-def _widened_call(module: Any, forward: Any, *arguments: Any, **options: Any) -> Any:
-    narrow = [(parameter, parameter.data) for parameter in module.parameters(recurse=False)]
-    for parameter, data in narrow:
-        parameter.data = data.float()
-    try:
-        return forward(*arguments, **options)
-    finally:
-        for parameter, data in narrow:
-            parameter.data = data
-
-
-def _compute_in_float32(model: Any) -> None:
-    for module in model.modules():
-        if type(module) is torch.nn.Linear:
-            module.forward = partial(_linear, module)
-        elif isinstance(module, torch.nn.Embedding):
-            module.register_forward_hook(lambda _module, _inputs, output: output.float())
-        elif any(True for _ in module.parameters(recurse=False)):
-            module.forward = partial(_widened_call, module, module.forward)

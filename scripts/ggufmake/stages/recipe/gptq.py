@@ -1,4 +1,4 @@
-"""Rounds a matrix one column at a time, and lets the later columns make up for each error (GPTQ, in its LDL form)."""
+"""GPTQ (arXiv 2210.17323), in the LDL form of QuIP: later columns make up for the rounding error of earlier ones."""
 
 import numpy as np
 import torch
@@ -10,40 +10,43 @@ from ggufmake.stages.recipe import grid as grids
 from ggufmake.stages.recipe.grid import Bytes
 
 SOLVED_AT_ONCE = 512
-# Few samples show correlations that other text lacks. They are damped by this, times the columns per sample.
+# A Hessian from few samples overfits, so its damping grows by DAMPING times the columns per sample.
 DAMPING, LEAST_DAMPING = 6.0, 0.02
 
 
-def _order(energy: torch.Tensor) -> torch.Tensor:
+def _order(diagonal: torch.Tensor) -> torch.Tensor:
     """Keeps together each 32 columns, and each 16 within them, since they may share a scale."""
-    order = torch.arange(len(energy))
+    order = torch.arange(len(diagonal))
     if len(order) % 32:  # no quantized type fits
         return order
-    for run, within in (32, len(energy)), (16, 32), (1, 16):
+    for run, within in (32, len(diagonal)), (16, 32), (1, 16):
         runs = order.view(-1, within // run, run)
-        totals = energy[runs].sum(dim=2, keepdim=True)
+        totals = diagonal[runs].sum(dim=2, keepdim=True)
         order = runs.take_along_dim(totals.argsort(dim=1, descending=True, stable=True), 1)
     return order.flatten()
 
 
-class Metric:
-    """What an error in each column costs, given the second moments of a matrix's inputs.
+class Hessian:
+    """That of a matrix's squared output error, which is the second moment of its inputs, damped and factored.
 
-    In `order`, the damped moments are feedback @ diag(pivots) @ feedback.T, with `feedback` unit upper triangular.
+    With its columns in `order` (GPTQ's act-order), it is feedback @ diag(pivots) @ feedback.T, where `feedback` is
+    unit upper triangular.
     """
 
     def __init__(self, moments: torch.Tensor, mean: torch.Tensor, samples: int) -> None:
-        width, self.energy = len(moments), moments.diagonal().clone()
-        self.energy += 1e-6 * self.energy.median() + 1e-30
+        width, self.diagonal = len(moments), moments.diagonal().clone()
+        self.diagonal += 1e-6 * self.diagonal.median() + 1e-30
         # Columns that cost most go first, while there are many others left to make up for them.
-        self.order = _order(self.energy)
+        self.order = _order(self.diagonal)
         backwards = self.order.flip(0)
-        spread = (self.energy - mean * mean).clamp(min=1e-3 * self.energy)[backwards]
-        spread = (spread * spread.median()).sqrt()  # what makes a column stand out is mostly shared with others
+        # Each column is damped by the geometric mean of its variance and the median one. An outlier column's variance
+        # is mostly correlated with other columns, so its full variance would damp away what compensation can use.
+        variance = (self.diagonal - mean * mean).clamp(min=1e-3 * self.diagonal)[backwards]
+        damping_scale = (variance * variance.median()).sqrt()
         damped = moments[backwards][:, backwards]
         damping = LEAST_DAMPING + DAMPING * width / samples
         for _ in range(8):
-            damped.diagonal().add_(damping * spread)
+            damped.diagonal().add_(damping * damping_scale)
             lower, failed = torch.linalg.cholesky_ex(damped)
             if not failed:
                 break
@@ -71,19 +74,21 @@ class Metric:
         return torch.empty_like(columns).index_copy_(0, self.order, self._substitute(scaled, True))
 
 
-def quantize(ggml: Ggml, kind: str, weights: torch.Tensor, metric: Metric) -> tuple[Bytes, torch.Tensor]:
+def quantize(ggml: Ggml, kind: str, weights: torch.Tensor, hessian: Hessian) -> tuple[Bytes, torch.Tensor]:
     """The bytes, and the weights less their rounded values."""
     if not (grid := grids.of(ggml, kind)):
-        data = grids.encode(ggml, kind, weights.numpy(), metric.energy.numpy())
+        data = grids.encode(ggml, kind, weights.numpy(), hessian.diagonal.numpy())
         return data, weights - torch.from_numpy(ggml.dequantize(kind, data))
     columns = torch.nn.functional.pad(weights.T, (0, -len(weights) % PANEL_ROWS)).contiguous()
     units, size = grid.units(columns.numpy()), grid.lattice.group_size
-    turns = (metric.order[::size] // size).numpy()
-    errors, scales, levels = columns[metric.order], units[turns], np.empty(columns.shape, np.uint8)
+    group_order = (hessian.order[::size] // size).numpy()
+    errors, scales, levels = columns[hessian.order], units[group_order], np.empty(columns.shape, np.uint8)
     for start in range(0, len(errors), PANEL):
         here, groups = slice(start, start + PANEL), slice(start // size, (start + PANEL) // size)
-        aims = torch.addmm(errors[here], metric.feedback[:start, here].T, errors[:start])
-        pulls, pivots = metric.feedback[here, here].T.contiguous().numpy(), metric.pivots[here].numpy()
-        encoders.round_panel(kind, aims.numpy(), errors[here].numpy(), pulls, pivots, scales[groups], levels[here])
-    back = metric.order.argsort()
-    return grid.pack(levels[back], scales[turns.argsort()], units)[: len(weights)], errors[back, : len(weights)].T
+        targets = torch.addmm(errors[here], hessian.feedback[:start, here].T, errors[:start])
+        feedback, pivots = hessian.feedback[here, here].T.contiguous().numpy(), hessian.pivots[here].numpy()
+        encoders.round_panel(
+            kind, targets.numpy(), errors[here].numpy(), feedback, pivots, scales[groups], levels[here]
+        )
+    back = hessian.order.argsort()
+    return grid.pack(levels[back], scales[group_order.argsort()], units)[: len(weights)], errors[back, : len(weights)].T

@@ -1,4 +1,4 @@
-"""What the measuring stage hands to the rounding stage, and the file that holds it."""
+"""What the sensitivity stage hands to the tune stage, and the file that holds it."""
 
 import json
 from dataclasses import dataclass, field
@@ -14,8 +14,12 @@ Costs = dict[str, dict[str, float]]
 
 
 @dataclass
-class Findings:
-    """The KL divergence of each type of each tensor, with compensation and without, and some arrays for each tensor."""
+class Sensitivities:
+    """The KL divergence of each type of each tensor, with compensation and without.
+
+    Each tensor's `arrays` have these names in the file: "shares", each token's weight in its Hessian; "energy", that
+    Hessian's diagonal; those of a RowFeedback, if it has one; and for the embedding, the arguments of its Hessian.
+    """
 
     costs: Costs = field(default_factory=dict)
     plain_costs: Costs = field(default_factory=dict)
@@ -26,10 +30,10 @@ class Findings:
         files.write_bytes(path, save(flat, {"costs": json.dumps([self.costs, self.plain_costs])}))
 
     @classmethod
-    def read(cls, path: Path) -> "Findings":
+    def read(cls, path: Path) -> "Sensitivities":
         with safe_open(path, "pt") as file:
-            findings = cls(*json.loads(file.metadata()["costs"]))
+            sensitivities = cls(*json.loads(file.metadata()["costs"]))
             for both in sorted(file.keys()):
                 name, key = both.split("/")
-                findings.arrays.setdefault(name, {})[key] = file.get_tensor(both)
-        return findings
+                sensitivities.arrays.setdefault(name, {})[key] = file.get_tensor(both)
+        return sensitivities

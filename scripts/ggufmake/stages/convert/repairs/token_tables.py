@@ -1,4 +1,4 @@
-"""The ways to write the padded vocabulary as GGUF metadata. The token check chooses among them."""
+"""The ways to write the padded vocabulary as GGUF metadata. tokenizer_choice.py chooses among them."""
 
 import base64
 from collections.abc import Iterator
@@ -6,13 +6,13 @@ from typing import Any
 
 from ggufmake.errors import UserError
 from ggufmake.llama.converter import Conversion
-from ggufmake.source.vocabulary import BYTE, UNUSED, Vocabulary, steps
+from ggufmake.llama.tokens import BYTE, PREFIX, UNUSED
+from ggufmake.source.vocabulary import Vocabulary, steps
 
-PREFIX = "tokenizer.ggml."
-Table = dict[str, Any]
+TokenTable = dict[str, Any]
 
 
-def candidates(conversion: Conversion, vocabulary: Vocabulary) -> list[Table]:
+def candidates(conversion: Conversion, vocabulary: Vocabulary) -> list[TokenTable]:
     """Every table that llama.cpp could run, the converter's own first."""
     tables = [*_converters(conversion, vocabulary), *_ours(vocabulary)]
     # At a character outside the vocabulary, llama.cpp's SentencePiece looks for a byte token, and aborts without one.
@@ -24,7 +24,7 @@ def candidates(conversion: Conversion, vocabulary: Vocabulary) -> list[Table]:
     return tables
 
 
-def _converters(conversion: Conversion, vocabulary: Vocabulary) -> Iterator[Table]:
+def _converters(conversion: Conversion, vocabulary: Vocabulary) -> Iterator[TokenTable]:
     kind, tokens, types = (conversion.get(PREFIX + key) for key in ("model", "tokens", "token_type"))
     if len(tokens or []) != len(vocabulary.tokens):
         return
@@ -41,7 +41,7 @@ def _converters(conversion: Conversion, vocabulary: Vocabulary) -> Iterator[Tabl
     yield {"model": kind, "tokens": tokens, "token_type": types}
 
 
-def _ours(vocabulary: Vocabulary) -> Iterator[Table]:
+def _ours(vocabulary: Vocabulary) -> Iterator[TokenTable]:
     model = vocabulary.definition["model"]
     table = {"pre": "default", "merges": None, "tokens": vocabulary.tokens, "token_type": vocabulary.types}
     if vocabulary.is_sentencepiece:

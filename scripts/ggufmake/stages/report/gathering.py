@@ -1,17 +1,20 @@
-"""Gathers the measurements into the one record that the page, the JSON and the console all show."""
+"""Gathers the measurements into a report."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypeVar
 
 from ggufmake import files, manifest
 from ggufmake.llama.memory import Overhead
+from ggufmake.manifest import Manifest
+from ggufmake.measurements import Rate, Score
 from ggufmake.stages.evaluate import comparison
 from ggufmake.stages.report import recommendation
+from ggufmake.stages.report.contents import FileEntry, Report, TextEntry, TypedFile
 
-Record = dict[str, Any]
-SPEEDS = ("generation", "prompt")
+SPEEDS: tuple[Literal["generation", "prompt"], ...] = ("generation", "prompt")
+Figure = TypeVar("Figure", Score, Rate)
 
 
 @dataclass(frozen=True)
@@ -23,28 +26,33 @@ class Sources:
     speed: Path
 
 
-def _file(sources: Sources, overhead: Overhead) -> Record:
+def _typed_file(record: Manifest) -> TypedFile:
+    return {"type": record["type"], "file": record["file"], "size": record["size"], "sha256": record["sha256"]}
+
+
+def _file(sources: Sources, overhead: Overhead) -> FileEntry:
     record, stats, speed = manifest.read(sources.gguf), files.read_json(sources.stats), files.read_json(sources.speed)
+    del speed["file"], speed["sha256"]
     return {
-        **{key: record[key] for key in ("type", "file", "size", "sha256")},
+        **_typed_file(record),
         "bits_per_weight": stats["bits_per_weight"],
         "memory": overhead.total(record["size"]),
         "imatrix": bool(record["inputs"]["imatrix"]),
         "quality": files.read_json(sources.evaluation)["texts"],
-        "speed": {key: value for key, value in speed.items() if key not in ("file", "sha256")},
+        "speed": speed,
         "replies": files.read_json(sources.smoke)["replies"],
         "checks": record["checks"],
         "tensors": stats["tensors"],
     }
 
 
-def _mark_trade_offs(measured: list[tuple[int, Record]], beats: Callable[[Record, Record], bool]) -> None:
+def _mark_trade_offs(measured: list[tuple[int, Figure]], beats: Callable[[Figure, Figure], bool]) -> None:
     """A file is a best trade-off unless one that is no larger beats it by more than the noise."""
     for size, ours in measured:
         ours["best_trade_off"] = not any(other <= size and beats(theirs, ours) for other, theirs in measured)
 
 
-def compare(entries: list[Record]) -> None:
+def compare(entries: list[FileEntry]) -> None:
     """Adds to each file what only the others can show."""
     for text in entries[0]["quality"]:
         _mark_trade_offs([(entry["size"], entry["quality"][text]) for entry in entries], comparison.closer_on)
@@ -59,19 +67,19 @@ def compare(entries: list[Record]) -> None:
         _mark_trade_offs([(entry["size"], entry["speed"][kind]) for entry in entries], comparison.faster)
 
 
-def gather(origin: Path, sources: list[Sources], memory: Path, imatrix: Path | None) -> Record:
+def gather(origin: Path, sources: list[Sources], memory: Path, imatrix: Path | None) -> Report:
     original, overhead = manifest.load(origin), Overhead(**files.read_json(memory))
     entries = sorted((_file(each, overhead) for each in sources), key=lambda entry: (entry["size"], entry["type"]))
-    texts = {}
+    texts: dict[str, TextEntry] = {}
     for entry in entries:  # every file repeats what is true of the text
         for name, score in entry["quality"].items():
-            texts[name] = score.pop("text") | {"reference_perplexity": score.pop("reference_perplexity")}
+            texts[name] = {**score.pop("text"), "reference_perplexity": score.pop("reference_perplexity")}
     compare(entries)
     return {
         "model": original["model"],
-        "unquantized": {key: original[key] for key in ("type", "file", "size", "sha256")},
-        "llama_cpp": original["llama_cpp"]["commit"],
-        "recommendation": asdict(recommendation.recommend(entries)),
+        "unquantized": _typed_file(original),
+        "llama_cpp": manifest.llama_cpp_version(original["llama_cpp"]),
+        "recommendation": recommendation.recommend(entries),
         "texts": texts,
         "memory": asdict(overhead),
         "imatrix": files.read_json(imatrix) if imatrix else None,

@@ -13,7 +13,9 @@ from ggufmake.llama.gguf_file import GgufFile
 from ggufmake.stages.recipe.grid import Bytes
 
 
-class Desk:
+class Checkpoints:
+    """A folder of named values."""
+
     def __init__(self, root: Path, key: str) -> None:
         """What `root` holds is kept only if it was made under the same `key`."""
         self._root, self.folder = root, root / key
@@ -38,11 +40,11 @@ class Desk:
 class Draft:
     """A GGUF that is filled in one tensor at a time."""
 
-    def __init__(self, desk: Desk, base: GgufFile, types: dict[str, str]) -> None:
-        self._desk, self.path = desk, desk.folder / "draft.gguf"
+    def __init__(self, checkpoints: Checkpoints, base: GgufFile, types: dict[str, str]) -> None:
+        self._checkpoints, self.path = checkpoints, checkpoints.folder / "draft.gguf"
         if not self.path.exists():  # or a new file's zeros would pass for rounded tensors
-            (desk.folder / "done").unlink(missing_ok=True)
-        self.done: list[str] = desk.load("done") if desk.has("done") else []
+            (checkpoints.folder / "done").unlink(missing_ok=True)
+        self.done: list[str] = checkpoints.load("done") if checkpoints.has("done") else []
         self._layout = base.lay_out(self.path, types)
 
     def type_of(self, name: str) -> str:
@@ -61,4 +63,4 @@ class Draft:
 
     def checkpoint(self) -> None:
         files.flush(self.path)
-        self._desk.save("done", self.done)
+        self._checkpoints.save("done", self.done)

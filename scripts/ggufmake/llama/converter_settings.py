@@ -1,0 +1,29 @@
+"""Bridges the gaps between config.json and what the converter's families read or write."""
+
+from typing import Any
+
+
+def in_both_spellings(hparams: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 moved the rope settings into one table, and some of the converter's families have not followed."""
+    for config in (hparams, hparams.get("text_config") or {}):
+        rope = config.get("rope_parameters") or {}
+        aliases = {"rope_theta": "rope_theta", "rotary_pct": "partial_rotary_factor"}
+        for old, new in (aliases | {"partial_rotary_factor": "partial_rotary_factor"}).items():
+            if config.get(old) is None and rope.get(new) is not None:
+                config[old] = rope[new]
+    if "n_positions" in hparams:  # GPT-2's n_ctx is an older name, which transformers no longer reads or writes
+        hparams["n_ctx"] = hparams["n_positions"]
+    return hparams
+
+
+def complete_parameters(model: Any) -> None:
+    """Adds what some families leave out or take for granted."""
+    writer, fields = model.gguf_writer, model.gguf_writer.kv_data[0]
+    if (rope_base := model.rope_parameters.get("rope_theta")) and f"{writer.arch}.rope.freq_base" not in fields:
+        writer.add_rope_freq_base(rope_base)  # llama.cpp would assume 10000
+    if writer.arch in ("gpt2", "phi2") and (
+        width := model.hparams.get("intermediate_size") or model.hparams.get("n_inner")
+    ):
+        writer.add_feed_forward_length(width)
+    if (model.dir_model / "modules.json").exists() and f"{writer.arch}.pooling_type" not in fields:
+        model._try_set_pooling_type()

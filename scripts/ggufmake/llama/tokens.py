@@ -1,0 +1,21 @@
+"""How a GGUF describes its tokenizer."""
+
+from typing import Protocol
+
+from tokenizers import Tokenizer
+
+PREFIX = "tokenizer.ggml."
+CHAT_TEMPLATE = "tokenizer.chat_template"
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+
+class TokenList(Protocol):
+    """What the converter is told of a vocabulary: one token for each row of the embedding."""
+
+    tokens: list[str]
+    tokenizer: Tokenizer
+    is_byte_level: bool
+    is_sentencepiece: bool
+
+    @property
+    def types(self) -> list[int]: ...

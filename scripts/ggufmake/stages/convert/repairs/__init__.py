@@ -1,0 +1,1 @@
+"""Corrections to the converter's plan, made before the file is written."""
