@@ -36,6 +36,7 @@ HUB_ADDRESS = re.compile(
     r"(?:/(?P<page>tree|commit|blob|resolve)/(?P<revision>refs/\w+/\w+|[^/?#]+)(?:/(?P<inner>[^?#]+?))?)?/?(?:[?#].*)?",
     re.IGNORECASE,
 )
+HUB_GGUF = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)/(?P<file>.+\.(?i:gguf))")
 SWITCH = re.compile(r"-DGGML_\w+=\w+")
 # Snakemake reads {word} and <word> in a path as placeholders.
 MODEL_NAME = re.compile(r"(?![-. ]|.*<[a-z][a-z0-9_]*>)[^/\\{}\x00-\x1f]{1,100}(?<! )")
@@ -144,7 +145,13 @@ class Source(Section):
 
     @property
     def is_folder(self) -> bool:
+        """Whether it lies on this disk, as a folder or a GGUF file."""
         return self._is_folder
+
+    @property
+    def is_gguf(self) -> bool:
+        is_file_name = self.source.lower().endswith(".gguf") and not Path(self.source).is_dir()
+        return is_file_name and (self._is_folder or bool(HUB_GGUF.fullmatch(self.source)))
 
     def model_post_init(self, _: Any) -> None:
         if address := HUB_ADDRESS.fullmatch(self.source):
@@ -153,11 +160,14 @@ class Source(Section):
             revision = unquote(address["revision"] or self.revision)
             if self.revision not in ("main", revision) and revision != "main":
                 raise ValueError(f"The address names the revision {revision}, and `revision` {self.revision}.")
-            self.source, self.revision = address["id"], self.revision if revision == "main" else revision
+            file = f"{address['id']}/{unquote(address['inner'] or '')}"
+            self.source = file if HUB_GGUF.fullmatch(file) else address["id"]
+            self.revision = self.revision if revision == "main" else revision
         elif re.match("https?://", self.source):
             raise ValueError(f"{self.source} is not the address of a model on the Hub. Give its id, as OWNER/NAME.")
         else:
-            self._could_be_either = bool(HUB_ID.fullmatch(self.source.rstrip("/")))
+            is_gguf = self.source.lower().endswith(".gguf")
+            self._could_be_either = bool((HUB_GGUF if is_gguf else HUB_ID).fullmatch(self.source.rstrip("/")))
             # To resolve `..` by its spelling would lead elsewhere behind a symbolic link.
             self.source = str(Path(self.source))
             self._is_folder = not self._could_be_either or Path(self.source).exists()
@@ -214,8 +224,21 @@ class ModelEntry(Source):
     calibration_text: Location | None = None
     calibration_tokens: int = Field(16384, ge=512, le=MOST_CALIBRATION_TOKENS)
     publish_to: Annotated[Location, AfterValidator(_repository)] | None = None
-    accept: Annotated[list[Literal["token_ids", "chat_template", "logits"]], OneOrMany] = []
+    card_text: Location | None = None
+    publish_unquantized: bool = False
+    accept: Annotated[list[Literal["token_ids", "chat_template", "logits", "positions", "decoding"]], OneOrMany] = []
+    trust_remote_code: bool = False
+    anonymous: bool = False
     prompts: list[Annotated[Prompt, _shorthand("text")]] = []
+
+    @model_validator(mode="after")
+    def _fits_its_source(self) -> Self:
+        if self.trust_remote_code and not self.is_folder and not re.fullmatch("[0-9a-fA-F]{40,64}", self.revision):
+            raise ValueError("trust_remote_code needs `revision` to be a whole commit, so that the code cannot change.")
+        for key in ("adapter", "recipes", "chat_template", "stop_tokens") if self.is_gguf else ():
+            if getattr(self, key):
+                raise ValueError(f"`{key}` needs the original model as the source, and {self.source} is a GGUF.")
+        return self
 
 
 class Evaluation(Section):

@@ -1,6 +1,7 @@
 """Where everything lives. Work paths are relative to the work folder, and those with braces are rule patterns."""
 
 import os
+import re
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
@@ -64,6 +65,15 @@ REPORT_DATA = "models/reports/{model}/index.json"
 REPORT_TEXT = "models/reports/{model}/index.txt"
 PUBLISH = "models/publish/{model}"
 PUBLISH_CHECKSUMS = "models/publish/{model}/SHA256SUMS"
+
+SPLIT_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.(?i:gguf)$)")
+
+
+def parts_of(gguf: Path) -> list[Path]:
+    """All the files of a split GGUF, given any one of them."""
+    if not (found := SPLIT_PART.search(gguf.name)) or not int(found[1]):
+        return [gguf]
+    return [gguf.with_name(SPLIT_PART.sub(f"-{n + 1:05}-of-{found[1]}", gguf.name)) for n in range(int(found[1]))]
 
 
 def manifest_of(gguf: Path) -> Path:

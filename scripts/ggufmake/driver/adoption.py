@@ -199,7 +199,7 @@ class _Traces:
         if not self._has_content(manifest["sha256"]) or deciding(manifest["llama_cpp"]) != deciding(build.identity()):
             return False
         if step.rule == "convert":
-            same_settings = manifest["settings"] == _parsed(step.arguments["settings"])
+            same_settings = _set_only(manifest["settings"]) == _set_only(_parsed(step.arguments["settings"]))
             return same_settings and self._same_sources(manifest, "source", "adapter")
         if inputs["unquantized"]["sha256"] != self._input(paths.BASE):
             return False
@@ -282,6 +282,11 @@ class _Traces:
 def _manifests(step: Step) -> list[str]:
     """Older rules read the manifest beside a GGUF without declaring it."""
     return [path for path in step.inputs if Path(path).parent == paths.GGUF and path.endswith(".json")]
+
+
+def _set_only(settings: Json) -> Json:
+    """An older manifest lacks the newer settings, which are off by default."""
+    return {key: value for key, value in settings.items() if value}
 
 
 def _parsed(argument: str) -> Any:

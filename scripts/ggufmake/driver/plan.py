@@ -59,7 +59,18 @@ class Plan:
         return lambda wildcards: getattr(self.config.models[wildcards.model], key)
 
     def conversion_settings(self, wildcards: Wildcards) -> Param:
-        return _settings(self.config.models[wildcards.model], "chat_template", "stop_tokens", "accept")
+        return _settings(self.config.models[wildcards.model], *manifest.ConversionSettings.__annotations__)
+
+    def reference(self, wildcards: Wildcards) -> Param:
+        """What the logits may be compared with. Only a repository's own code changes what is downloaded."""
+        entry = self.config.models[wildcards.model]
+        if entry.trust_remote_code:
+            return Param("own code", "own code")
+        return Param("optional" if "logits" in entry.accept else "built in")
+
+    def pattern_of_models(self, from_gguf: bool) -> str:
+        names = [name for name, entry in self.config.models.items() if entry.is_gguf == from_gguf]
+        return "|".join(map(re.escape, names)) or "(?!)"
 
     def prompts(self, wildcards: Wildcards) -> Param:
         prompts = self.config.models[wildcards.model].prompts

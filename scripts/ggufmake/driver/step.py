@@ -66,7 +66,8 @@ class Step:
 
     def _digests(self, path: Path) -> dict[str, str]:
         if not path.is_dir():
-            return {"": digests.of(path)} if path.is_file() else {}
+            parts = [part for part in paths.parts_of(path) if part.is_file()]
+            return {"" if part == path else part.name: digests.of(part) for part in parts}
         names = selection.read_from(path, is_adapter=self.rule == "download_adapter")
         with ThreadPoolExecutor() as pool:
             return dict(zip(names, pool.map(digests.of, (path / name for name in names)), strict=True))
