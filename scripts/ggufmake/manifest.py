@@ -60,6 +60,13 @@ class RecipeSettings(TypedDict):
     compensate: bool
 
 
+class VariantSettings(TypedDict):
+    start: str
+    embeddings: str | None
+    output: str | None
+    pin: dict[str, str]
+
+
 class RecipeOutcome(RecipeSettings):
     estimated_kl: float
     reproducibility: str
@@ -128,6 +135,7 @@ class Description(Lineage, StepVersions):
     fallbacks: NotRequired[dict[str, str]]
     tensors: NotRequired[dict[str, str]]
     recipe: NotRequired[RecipeOutcome]
+    variant: NotRequired[VariantSettings]
 
 
 class Manifest(Description, Part):

@@ -152,7 +152,10 @@ def rebuild(
         rest = ["-j", str(int(record["inputs"]["threads"])), *rest]
     # A manifest may be anyone's, and a cmake option can name a program to run. These cannot.
     switches = [option for option in record["llama_cpp"]["cmake_options"] if config.SWITCH.fullmatch(option)]
-    rest += launch.as_options({"models": {model: entry}, "llama_cpp": {"source": tree, "cmake_options": switches}})
+    settings: dict[str, object] = {"models": {model: entry}, "llama_cpp": {"source": tree, "cmake_options": switches}}
+    if variant := record.get("variant"):
+        settings["variants"] = {record["type"]: variant}
+    rest += launch.as_options(settings)
     build = configuring.load(launch.config_files(rest)).build
     if tree and not tree_folder and build.tree.sha256 != record["llama_cpp"]["sha256"]:
         raise UserError(f"{build.tree.source} does not hold the llama.cpp in {origin}.", "Name it with --llama-cpp.")
