@@ -26,9 +26,10 @@ rule quantize:
         encoder_threads=sizing.encoder_threads,
     params:
         imatrix=plan.supplied_imatrix,
+        variant=plan.variant,
         llama_cpp=plan.quantizing_llama_cpp,
     shell:
         "{JOB} quantize.quantize:run --log {log:q} --base {input.base:q} --quant {wildcards.quant}"
-        " --imatrix {input.imatrix:q} --supplied_imatrix={params.imatrix:q}"
+        " --variant {params.variant:q} --imatrix {input.imatrix:q} --supplied_imatrix={params.imatrix:q}"
         " --fast {FAST} --in_turn {sizing.in_turn} --llama_cpp {params.llama_cpp:q}"
         " --threads {resources.encoder_threads} --output {output.gguf:q}"

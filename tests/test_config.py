@@ -42,6 +42,25 @@ def test_an_address_names_its_revision(load):
     assert (entry.source, entry.revision, entry.is_folder) == ("a/b", "refs/pr/2", False)
 
 
+def test_a_set_stands_for_its_types(load):
+    def quants(words, more=""):
+        return load(f"models: {{m: a/b}}\nquants: {words}\n{more}").quants
+
+    assert quants("Usual, q8_0, q4_k_l") == ["q4_k_m", "q5_k_m", "q8_0", "q4_k_l"]
+    assert [len(quants(name)) for name in ("static", "full", "large_heads")] == [11, 24, 5]
+    assert quants("mine", "sets: {mine: [q2_k, usual]}") == ["q2_k", "q4_k_m", "q5_k_m", "q8_0"]
+
+
+def test_a_recipe_keeps_a_name_that_is_also_built_in(load):
+    settings = load("models: {m: {source: a/b, recipes: {q4_k_l: 1GB, full: 2GB}}}\nquants: [q4_k_l, full]")
+    assert settings.quants == ["q4_k_l", "full"] and not settings.variant("q4_k_l")
+
+
+def test_a_variant_needs_an_imatrix_if_one_of_its_types_does(load):
+    settings = load(CLEAN + "variants: {low: {start: q2_k, pin: {'*.ffn_up': iq2_xxs}}}")
+    assert settings.uses_imatrix("mine", "low") and not settings.uses_imatrix("mine", "q2_k_l")
+
+
 def test_a_misspelt_command_gets_the_nearest_one(work):
     status, output = work.run("stauts")
     assert status == 2 and "Did you mean 'status'?" in output
@@ -68,6 +87,10 @@ def test_a_revision_stays_as_typed(load, revision):
         (CLEAN.encode("shift_jis"), "not UTF-8"),
         ("models: {lab/mine: lab/mine}", "cannot name a file"),
         ("models: {a: x/y, a-q4_0: x/z}", "collide"),
+        (CLEAN.replace("q8_0", "usaul"), "Did you mean usual?"),
+        (CLEAN + "variants: {q8_0: {start: q4_0}}", "q8_0 cannot name a variant"),
+        (CLEAN + "sets: {a: [b], b: [a]}", "sets.a: List some types"),
+        (CLEAN + "sets: {a: [q2_k]}\nvariants: {a: {start: q4_0}}", "a names more than one"),
         ("", "holds no settings"),
         ("models: {m<b>: x/y}", "'m<b>' cannot name a file"),
         ("models: {m: 'https://huggingface.co/a/b/tree/main/inner'}", "a folder inside a repository"),

@@ -4,15 +4,20 @@ import subprocess
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
+import tiny_models
 from ggufmake import encoders, files
+from ggufmake.driver import configuring
 from ggufmake.errors import UserError
 from ggufmake.llama import pin
 from ggufmake.llama.build import Build
 from ggufmake.stages.quantize import certification, quantize
 from imatrices import write_imatrix
+from workfolder import WorkFolder
 
 BASE = "models/gguf/tiny.gguf"
+LARGE_HEADS = ["--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"]
 TYPES = ["q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0"]
 TYPES += ["q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs", "tq2_0", "f16", "bf16"]
 
@@ -24,9 +29,9 @@ def ours(built, monkeypatch):
     for path in (built / "models/gguf").glob("tiny-*"):
         path.unlink()
 
-    def make(quant, imatrix=None, fast=True):
+    def make(quant, imatrix=None, fast=True, variant=None):
         output = built / f"models/gguf/tiny-{quant}.gguf"
-        quantize.run(built / BASE, quant, [], str(imatrix or ""), fast, True, Build(threads=2), output)
+        quantize.run(built / BASE, quant, [], str(imatrix or ""), fast, True, Build(threads=2), output, variant)
         record = files.read_json(output.with_suffix(".json"))
         assert record["sha256"] == files.sha256(output)
         return record
@@ -36,8 +41,8 @@ def ours(built, monkeypatch):
 
 @pytest.fixture
 def stock(built, build):
-    def digest(quant, imatrix=None):
-        options = ["--imatrix", imatrix] if imatrix else []
+    def digest(quant, imatrix=None, options=()):
+        options = [*options, *(["--imatrix", imatrix] if imatrix else [])]
         command = [build.quantizer(), *options, built / BASE, built / "stock.gguf", quant, "1"]
         subprocess.run(command, check=True, capture_output=True)
         return files.sha256(built / "stock.gguf")
@@ -65,6 +70,60 @@ def test_jobs_that_overlap_still_compute_each_encoding_once(built, stock):
     distinct = {item for record in records.values() for item in record["tensors"].items() if "_K" in item[1]}
     assert sum(record["work"]["encoded"] for record in records.values()) == len(distinct)
     assert all(record["sha256"] == stock(quant) for quant, record in records.items())
+
+
+@pytest.fixture
+def varied(ours):
+    """Makes a variant, built in or defined by its arguments."""
+
+    def make(quant="mine", **definition):
+        variants = {quant: {"start": "q4_k_m", **definition}} if definition else {}
+        variant = configuring.validated({"variants": variants}, "a test").variant(quant)
+        return ours(quant, variant=variant.model_dump())
+
+    return make
+
+
+def test_the_large_head_types_have_stocks_bytes(varied, stock):
+    starts = {"q2_k_l": "q2_k", "q3_k_xl": "q3_k_l", "q4_k_l": "q4_k_m", "q5_k_l": "q5_k_m", "q6_k_l": "q6_k"}
+    for quant, start in starts.items():
+        record = varied(quant)
+        assert (record["type"], record["sha256"]) == (quant, stock(start, options=LARGE_HEADS))
+
+
+def test_so_does_one_whose_head_is_tied(built, stock, tmp_path):
+    source = tiny_models.llama(tmp_path / "tied", tie_word_embeddings=True)
+    weights = load_file(source / "model.safetensors")
+    weights.pop("lm_head.weight", None)
+    save_file(weights, source / "model.safetensors")
+    built.configure_model(source=str(source))
+    built.make("models/gguf/tiny-Q4_K_L.gguf")
+    record = built.json("models/gguf/tiny-Q4_K_L.json")
+    assert record["sha256"] == stock("q4_k_m", options=LARGE_HEADS) and "output.weight" not in record["tensors"]
+
+
+def test_a_variant_changes_only_the_tensors_that_it_names(ours, varied, stock):
+    def types(record):
+        return {name: entry.split()[0] for name, entry in record["tensors"].items()}
+
+    assert varied(pin={"*.attn_q": "Q8_0"})["sha256"] == stock("q4_k_m", options=["--tensor-type", "attn_q=q8_0"])
+    changed = {"blk.0.attn_v.weight": "q5_K", "output.weight": "f16"}
+    assert types(varied(pin={"blk.0.attn_v": "q5_k"}, output="f16")) == types(ours("q4_k_m")) | changed
+    with pytest.raises(UserError, match="matches no tensor"):
+        varied(pin={"attn_x": "q8_0"})
+    with pytest.raises(UserError, match="takes no pins with f16"):
+        varied(start="f16", pin={"*.attn_v": "q8_0"})
+
+
+def test_a_variant_is_rebuilt_from_its_manifest_and_goes_stale_with_its_definition(built, tmp_path):
+    target = "models/gguf/tiny-mine.gguf"
+    built.configure(variants={"Mine": {"start": "q4_0", "pin": {"*.attn_v": "q8_0"}}})
+    built.make(target)
+    assert "same bytes" in WorkFolder(tmp_path / "elsewhere").make("rebuild", built / target)
+    built.configure(variants={"mine": {"start": "q4_0", "pin": {"*.attn_v": "q6_k"}}})
+    assert built.stale(target) == {"quantize"}
+    shutil.rmtree(built / "models/records")
+    assert "quantize" in built.stale(target)
 
 
 def test_the_encoders_can_be_turned_off(ours, stock):

@@ -2,9 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
@@ -25,7 +26,7 @@ from pydantic import (
     model_validator,
 )
 
-from ggufmake import bounded_yaml, files, paths
+from ggufmake import bounded_yaml, files, named_types, paths
 from ggufmake.errors import UserError, nearest
 
 SHIPPED = paths.WORKFLOW / "config.yaml"
@@ -66,11 +67,15 @@ class KnownTypes:
             raise UserError(f"A tensor cannot have the type {name}.", nearest(name, self.tensors))
         return known[name.lower()]
 
-    def recipe_name(self, name: str) -> str:
+    def own_name(self, name: str, kind: str = "recipe") -> str:
         if not re.fullmatch(r"\w+(\.\d\w*)?", name, re.ASCII) or name.lower() in (*self.files, "lora"):
             remedy = "Use one word, such as best or 4.5gb, that is no stock type."
-            raise UserError(f"{name} cannot name a recipe.", remedy)
+            raise UserError(f"{name} cannot name a {kind}.", remedy)
         return name.lower()
+
+    def with_variants(self, variants: Mapping[str, "Variant"]) -> Self:
+        guided = [name for name, variant in variants.items() if variant.types & {*self.need_imatrix}]
+        return replace(self, files=(*self.files, *variants), need_imatrix=(*self.need_imatrix, *guided))
 
     def collide(self, one: str, other: str, recipes: Iterable[str]) -> bool:
         """Whether two models could have a file of one name, on a disk that ignores letter case too."""
@@ -201,10 +206,30 @@ def _no_comma(size: Any) -> Any:
 Size = Annotated[ByteSize, BeforeValidator(_no_comma)]
 
 
+FileType = Annotated[str, _checked_by(KnownTypes.file_type)]
+TensorType = Annotated[str, _checked_by(KnownTypes.tensor_type)]
+RecipeName = Annotated[str, _checked_by(KnownTypes.own_name)]
+VariantName = Annotated[str, _checked_by(partial(KnownTypes.own_name, kind="variant"))]
+SetName = Annotated[str, _checked_by(partial(KnownTypes.own_name, kind="set"))]
+
+
+class Variant(Section):
+    """A stock type with some of its tensors at other types. Nothing is measured."""
+
+    start: FileType
+    embeddings: TensorType | None = None
+    output: TensorType | None = None
+    pin: dict[str, TensorType] = {}
+
+    @property
+    def types(self) -> set[str]:
+        return {kind.lower() for kind in (self.start, self.embeddings, self.output, *self.pin.values()) if kind}
+
+
 class Recipe(Section):
     size: Size | None = Field(None, gt=0)
-    start: Annotated[str, _checked_by(KnownTypes.file_type)] | None = None
-    pin: dict[str, Annotated[str, _checked_by(KnownTypes.tensor_type)]] = {}
+    start: FileType | None = None
+    pin: dict[str, TensorType] = {}
     compensate: bool = True
 
     @model_validator(mode="after")
@@ -215,7 +240,7 @@ class Recipe(Section):
 
 
 class ModelEntry(Source):
-    recipes: dict[Annotated[str, _checked_by(KnownTypes.recipe_name)], Annotated[Recipe, _shorthand("size")]] = {}
+    recipes: dict[RecipeName, Annotated[Recipe, _shorthand("size")]] = {}
     by_default: bool = True
     chat_template: str | None = None
     stop_tokens: Words | None = None
@@ -294,21 +319,51 @@ class LlamaCpp(Section):
         return options
 
 
+def _without_sets(words: Iterable[str], sets: Mapping[str, list[str]]) -> list[str]:
+    names = (name for word in words for name in word.replace(",", " ").split())
+    return [member for name in names for member in sets.get(name.lower(), [name])]
+
+
 class Config(Section):
     models: dict[str, Annotated[ModelEntry, _shorthand("source")]] = Field(min_length=1)
+    variants: dict[VariantName, Variant] = {}
+    sets: dict[SetName, Words] = {}
     quants: Words = Field(["q5_k_m"], min_length=1)
     fast_encoders: bool = True
     llama_cpp: LlamaCpp = LlamaCpp()
     evaluation: Evaluation = Evaluation()
     split_size: Size = Field(ByteSize(48 * 10**9), ge=10**6)
     _types: KnownTypes
+    _variants: dict[str, Variant]
 
     def model_post_init(self, types: KnownTypes) -> None:
-        self._types = types
+        """A built-in name gives way to a type of the tree's, and to a name that the config defines."""
+        taken = {*types.files, *self.recipe_names, *self.sets}
+        built_in = {
+            name: Variant.model_construct(start=start, embeddings="q8_0", output="q8_0")
+            for name, start in named_types.LARGE_HEADS.items()
+            if name not in taken and start in types.files
+        }
+        self._variants = built_in | self.variants
+        self._types = types.with_variants(self._variants)
 
     @property
     def types(self) -> KnownTypes:
+        """Those of the llama.cpp, and the variants."""
         return self._types
+
+    def variant(self, quant: str) -> Variant | None:
+        return self._variants.get(quant.lower())
+
+    def spelt_out(self, words: Iterable[str], recipes: Collection[str] = ()) -> list[str]:
+        """The types that some words name, with each set replaced by its members."""
+        known = (*self.types.files, *recipes)
+        sets = {name: members for name, members in named_types.SETS.items() if name not in known}
+        for name, members in self.sets.items():
+            sets[name] = _without_sets(members, sets)
+        names = _without_sets(words, sets)
+        # The sets are offered again only so that a misspelt one gets the nearest.
+        return list(dict.fromkeys(self.types.file_type(name, (*recipes, *sets)) for name in names))
 
     def entry(self, model: str) -> ModelEntry:
         if model not in self.models:
@@ -333,36 +388,37 @@ class Config(Section):
         return self.uses_imatrix(model, quant) and not isinstance(self.models[model].imatrix, str)
 
     @model_validator(mode="after")
+    def _known_quants(self) -> Self:
+        names = [*self.recipe_names, *self.variants, *self.sets]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"{twice[0]} names more than one of a recipe, a variant and a set. Rename one.")
+        for key, words in [*((f"sets.{name}", [name]) for name in self.sets), ("quants", self.quants)]:
+            try:
+                quants = self.spelt_out(words, self.recipe_names)
+            except UserError as error:
+                raise ValueError(f"{key}: {error}".replace("\n", " ")) from None
+            if not quants or self.sets.keys() & quants:
+                raise ValueError(f"{key}: List some types, or sets that are defined before it.")
+        self.quants = quants
+        return self
+
+    @model_validator(mode="after")
+    def _usable_names(self) -> Self:
+        for name in self.models:
+            if not MODEL_NAME.fullmatch(name):
+                raise ValueError(f"models: {name!r} cannot name a file: {NAME_RULE}. The Hub id goes in `source`.")
+        for one, other in itertools.combinations(self.models, 2):
+            if self.types.collide(one, other, self.recipe_names):
+                raise ValueError(f"models: The files of {other} would collide with those of {one}. Rename it.")
+        return self
+
+    @model_validator(mode="after")
     def _sources_keep_their_kinds(self) -> Self:
         for name, entry in self.models.items():
             entry.keep_kind(built_from(name, "source"))
             if entry.adapter:
                 entry.adapter.keep_kind(built_from(name, "adapter"))
         return self
-
-    @field_validator("quants")
-    @classmethod
-    def _known_quants(cls, quants: list[str], others: ValidationInfo) -> list[str]:
-        if "models" not in others.data:  # their own mistake is reported
-            return quants
-        recipes = [name for entry in others.data["models"].values() for name in entry.recipes]
-        try:
-            names = (name for entry in quants for name in entry.replace(",", " ").split())
-            return list(dict.fromkeys(_known_types(others).file_type(name, recipes) for name in names))
-        except UserError as error:
-            raise ValueError(str(error).replace("\n", " ")) from None
-
-    @field_validator("models")
-    @classmethod
-    def _usable_names(cls, models: dict[str, ModelEntry], validation: ValidationInfo) -> dict[str, ModelEntry]:
-        recipes = [recipe for entry in models.values() for recipe in entry.recipes]
-        for name in models:
-            if not MODEL_NAME.fullmatch(name):
-                raise ValueError(f"{name!r} cannot name a file: {NAME_RULE}. The Hub id goes in `source`.")
-        for one, other in itertools.combinations(models, 2):
-            if _known_types(validation).collide(one, other, recipes):
-                raise ValueError(f"The files of {other} would collide with those of {one}. Rename it.")
-        return models
 
 
 class _LiteralLoader(bounded_yaml.Loader):
@@ -415,7 +471,7 @@ def validated(schema: type[Schema], settings: Mapping[str, Any], where: str, typ
     try:
         return schema.model_validate(settings, context=types)
     except ValidationError as error:
-        problems = [f"{'.'.join(map(str, item['loc'])) or 'top level'}: {item['msg']}" for item in error.errors()]
+        problems = [f"{'.'.join(map(str, item['loc']))}: {item['msg']}".removeprefix(": ") for item in error.errors()]
         raise UserError(
             f"The config ({where}) has a mistake.", "\n".join(problems).replace("Value error, ", "")
         ) from None

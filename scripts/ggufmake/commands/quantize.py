@@ -101,12 +101,12 @@ def quantize(revision: str | None, name: str | None, passed: tuple[str, ...]) ->
         moved = bool(revision or entry.revision != "main") and entry.revision != own.revision
         if moved or not _is_same_place(entry, own.source, own.is_folder):
             raise UserError(f"The config has a model {name}, from another source or revision: {own.source}.", RENAME)
-        quants = [folder.types.file_type(word, own.recipes) for word in types] or folder.quants_of(name)
+        quants = folder.spelt_out(types, own.recipes) or folder.quants_of(name)
         targets = [paths.QUANT_SUMMARY.format(model=name, quant=quant) for quant in quants]
         launch.become_snakemake([*rest, "--", *targets])
     else:
         stock = [quant for quant in folder.quants if quant not in folder.recipe_names]
-        quants = [folder.types.file_type(word) for word in types] or stock or config.read(config.SHIPPED)["quants"]
+        quants = folder.spelt_out(types) or stock or config.read(config.SHIPPED)["quants"]
         alone = settings | {"models": {name: given}, "quants": quants}
         _refuse_replacing(name, configuring.validated(alone, "the command line"), list(configured), bool(settings))
         launch.become_snakemake([*rest, *launch.as_options(alone)])

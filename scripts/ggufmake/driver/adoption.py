@@ -210,6 +210,8 @@ class _Traces:
             return recipe == _parsed(step.arguments["recipe"]) and inputs["corpus"]["sha256"] == self._input(
                 paths.CORPUS
             )
+        if json.dumps(manifest.get("variant")) != json.dumps(_parsed(step.arguments["variant"])):  # pins have an order
+            return False
         imatrix = None
         if own := step.watched.get("imatrix"):
             imatrix = {"file": Path(own).name, "sha256": digests.of(Path(own))}

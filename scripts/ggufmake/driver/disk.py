@@ -86,19 +86,24 @@ class _FileSizes:
     def quantized(self, quant: str) -> float:
         if recipe := self._entry.recipes.get(quant):
             return min(recipe.size, self.weights) if recipe.size else self.quantized(recipe.start or "f16")
-        bits = ROUGH_BITS.get(quant, UNKNOWN_TYPE_BITS)
+        variant = self._config.variant(quant)
+        start = variant.start if variant else quant
+        bits = ROUGH_BITS.get(start, UNKNOWN_TYPE_BITS)
+        most_bits = max(ROUGH_BITS.get(kind, 0) for kind in variant.types) if variant else bits
         if not self._close:
-            return self.weights / 2 * max(bits, 9)
-        if "convert" not in self._rules:
+            return self.weights / 2 * max(most_bits, 9)
+        if "convert" not in self._rules and not variant:
             from ggufmake.llama import forecast
 
             return forecast.size(self._config.build, self._base, quant, self._config.uses_imatrix(self._name, quant))
         is_float32 = "float32" in (self._shape.get("dtype"), self._shape.get("torch_dtype"))
         parameters = (self._commit and self._commit.parameters) or self.weights / (4 if is_float32 else 2)
         head, head_bits = self._width * (self._shape.get("vocab_size") or 0), max(bits, 6.6)
+        if variant:
+            head, head_bits = head * (1 if self._shape.get("tie_word_embeddings") else 2), max(most_bits, 6.6)
         if self._width % K_BLOCK:
-            head_bits = max(bits, 8.5)
-            if "_k" in quant or quant.startswith(("iq", "tq")):
+            head_bits = max(head_bits, 8.5)
+            if "_k" in start or start.startswith(("iq", "tq")):
                 bits = next(after for before, after in FALLBACK_BITS.items() if bits <= before)
         return (max(0, parameters - head) * bits + min(head, parameters) * head_bits) / 8
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from pydantic import BaseModel
 
 from ggufmake import manifest, paths, records
-from ggufmake.config import Adapter, Source
+from ggufmake.config import Adapter, Recipe, Source, Variant
 from ggufmake.driver.configuring import RunConfig
 from ggufmake.driver.step import Param
 from ggufmake.errors import UserError, ending_the_run
@@ -26,12 +26,18 @@ def _settings(section: BaseModel, *keys: str) -> Param:
     return Param(section.model_dump_json(include=include), section.model_dump(include=include, exclude_defaults=True))
 
 
+def _with_ordered_pins(section: Recipe | Variant) -> Param:
+    """Of two pins that match a tensor the first wins, so their order counts."""
+    param = _settings(section)
+    return Param(param.argument, param.value | {"pin": [list(pin) for pin in section.pin.items()]})
+
+
 class Plan:
     def __init__(self, config: RunConfig, forces_targets: bool = False) -> None:
         self.config, self._forces_targets = config, forces_targets
         self.model_pattern = "|".join(map(re.escape, config.models))
         recipes = sorted(map(re.escape, config.recipe_names))
-        self.type_pattern = f"(?i:{'|'.join(config.types.files)})"
+        self.type_pattern = f"(?i:{'|'.join(map(re.escape, config.types.files))})"
         self.recipe_pattern = f"(?i:{'|'.join(recipes or ['(?!)'])})"
         self.quant_pattern = f"(?:{self.type_pattern}|{self.recipe_pattern})"
         self.llama_cpp = Param(replace(config.build, path=None).argument, manifest.deciding(config.build.identity()))
@@ -119,10 +125,11 @@ class Plan:
         recipes = self.config.models[wildcards.model].recipes
         if wildcards.quant.lower() not in recipes:
             raise UserError(f"{wildcards.model} has no recipe {wildcards.quant}.", "Add it under its `recipes`.")
-        recipe = recipes[wildcards.quant.lower()]
-        param = _settings(recipe)
-        # Of two pins that match a tensor the first wins, so their order counts.
-        return Param(param.argument, param.value | {"pin": [list(pin) for pin in recipe.pin.items()]})
+        return _with_ordered_pins(recipes[wildcards.quant.lower()])
+
+    def variant(self, wildcards: Wildcards) -> Param:
+        variant = self.config.variant(wildcards.quant)
+        return _with_ordered_pins(variant) if variant else Param("null")
 
     def quantizer_parts(self) -> list[str]:
         parts = ["library"] if self.config.llama_cpp.path else ["library", "quantize"]

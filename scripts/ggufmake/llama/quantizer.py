@@ -4,12 +4,14 @@ import re
 import signal
 import subprocess
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ggufmake.errors import UserError
 from ggufmake.llama.build import GGML_LIBRARY, Build
 from ggufmake.llama.gguf_file import GgufFile
+from ggufmake.manifest import VariantSettings
 
 TENSOR = re.compile(r"^\[ *\d+/ *\d+\] (\S+) +- \[.*?\], type = +(\w+), size = .*?(?:\((\w+)\))?$", re.MULTILINE)
 FALLBACK = re.compile(r"warning: (\S+) +- ncols +(\d+) not divisible by +(\d+) \(required for type +(\w+)\)")
@@ -23,18 +25,51 @@ class TypePlan:
     fallbacks: dict[str, str]
 
 
+def pinned_types(names: list[str], pins: Mapping[str, str]) -> dict[str, str]:
+    """The type of each tensor that a pin matches. Of two pins the first wins."""
+    found: dict[str, str] = {}
+    for pattern, kind in pins.items():
+        matches = [name for name in names if any(fnmatchcase(name, pattern.lower() + end) for end in ("", ".weight"))]
+        if not matches:
+            raise UserError(
+                f"The pin {pattern} matches no tensor that can be quantized.",
+                f"Use * for any text. The names look like {', '.join(names[:2])} and {names[-1]}.",
+            )
+        found = dict.fromkeys(matches, kind) | found
+    return found
+
+
 @dataclass(frozen=True)
 class Quantizer:
     build: Build
     quant: str
     imatrix: Path | None = None
     types: Mapping[str, str] | None = None  # must be complete: one override shifts the stock types of later layers
+    embeddings: str | None = None
+    output: str | None = None
 
     @staticmethod
     def changeable(build: Build, source: GgufFile) -> list[str]:
         """The tensors that llama-quantize quantizes."""
         planned = Quantizer(build, "q8_0").plan(source.path).types
         return [name for name, tensor in source.tensors.items() if planned[name] != tensor.type]
+
+    def varied(self, variant: VariantSettings, source: GgufFile) -> tuple["Quantizer", TypePlan]:
+        """The quantizer for a variant, and its plan. A tensor that no pin matches keeps the type that it had."""
+        plain = replace(self, quant=variant["start"], embeddings=variant["embeddings"], output=variant["output"])
+        start = plain.plan(source.path)
+        if not variant["pin"]:
+            return plain, start
+        names = self.changeable(self.build, source)
+        pinned = pinned_types(names, variant["pin"])
+        types = {name: start.types[name] for name in names} | pinned
+        quantizer = replace(self, quant=variant["start"], types=types)
+        plan = quantizer.plan(source.path)
+        if any(plan.types[name] != kind and name not in plan.fallbacks for name, kind in types.items()):
+            remedy = "Start from a quantized type, such as q8_0, and pin the tensors that must stay larger."
+            raise UserError(f"llama-quantize takes no pins with {variant['start']}.", remedy)
+        inherited = {name: reason for name, reason in start.fallbacks.items() if name not in pinned}
+        return quantizer, TypePlan(plan.types, inherited | plan.fallbacks)
 
     def ggml_library(self) -> Path | None:
         """The library that does this program's arithmetic. A static build has none."""
@@ -61,9 +96,10 @@ class Quantizer:
         return subprocess.run([self.build.quantizer(), "--help"], capture_output=True, text=True).stdout
 
     def _run(self, arguments: list[str], on_tensor: Callable[[str], None]) -> str:
-        imatrix = ["--imatrix", str(self.imatrix)] if self.imatrix else []
-        overrides = [f"^{re.escape(name)}$={kind}" for name, kind in (self.types or {}).items()]
-        options = [*imatrix, *(word for override in overrides for word in ("--tensor-type", override))]
+        named = {"--imatrix": self.imatrix, "--token-embedding-type": self.embeddings}
+        named |= {"--output-tensor-type": self.output}
+        overrides = [("--tensor-type", f"^{re.escape(name)}$={kind}") for name, kind in (self.types or {}).items()]
+        options = [word for option, value in (*named.items(), *overrides) if value for word in (option, str(value))]
         command, lines = [str(self.build.quantizer()), *options, *arguments], []
         with subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, errors="replace"

@@ -11,7 +11,7 @@ from ggufmake.llama.build import Build
 from ggufmake.llama.gguf_file import GgufFile
 from ggufmake.llama.quantizer import Quantizer
 from ggufmake.llama.runtime import Model, finite
-from ggufmake.manifest import Check, Description, Inputs, Manifest
+from ggufmake.manifest import Check, Description, Inputs, Manifest, VariantSettings
 from ggufmake.stages.quantize import sharing, staging
 
 
@@ -24,21 +24,22 @@ def run(
     in_turn: bool,
     build: Build,
     output: Path,
+    variant: VariantSettings | None = None,
 ) -> None:
-    """Quantize to a stock type, with stock llama-quantize's bytes.
+    """Quantize to a stock type or a variant of one, with stock llama-quantize's bytes.
 
     Jobs that run `in_turn` share their threads: one encodes, while the others write and check on one thread each.
     """
     imatrix = [Path(supplied_imatrix)] if supplied_imatrix else imatrix
     quantizer = Quantizer(build, quant.lower(), imatrix[0] if imatrix else None)
-    plan, origin = quantizer.plan(base), manifest.read(base)
+    origin, source = manifest.read(base), GgufFile(base, build)
+    quantizer, plan = quantizer.varied(variant, source) if variant else (quantizer, quantizer.plan(base))
     # Two files with the same `inputs` hold the same bytes wherever they give a tensor the same type.
     inputs: Inputs = {
         "unquantized": {"file": base.name, "sha256": origin["sha256"]},
         "imatrix": {"file": imatrix[0].name, "sha256": digests.of(imatrix[0])} if imatrix else None,
         "quantizer": build.quantizer_identity(),
     }
-    source = GgufFile(base, build)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as turn:
         file, staged = Path(scratch, output.name), Path(scratch, sharing.STAGED)
         if in_turn:
@@ -64,13 +65,15 @@ def run(
         content: Description = {
             **manifest.lineage(origin),
             "checks": checks,
-            "type": quantizer.quant,
+            "type": quant.lower(),
             "inputs": inputs,
             "work": routes | {"left_to_llama_quantize": len(remaining)},
             "fallbacks": plan.fallbacks,
             "tensors": tensors,
             **manifest.made_by("quantize", origin),
         }
+        if variant:
+            content["variant"] = variant
         manifest.hand_over(file, sha256.result(), output, content)
 
 
