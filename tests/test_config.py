@@ -2,7 +2,7 @@ import pytest
 
 from ggufmake import config
 from ggufmake.driver import configuring
-from ggufmake.errors import UserError
+from ggufmake.errors import UserError, near
 from tiny_models import ALIAS_BOMB
 
 CLEAN = "models:\n  mine:\n    source: lab/mine\n    prompts:\n      - こんにちは\nquants: [q4_k_m, q8_0]\n"
@@ -64,6 +64,23 @@ def test_a_variant_needs_an_imatrix_if_one_of_its_types_does(load):
 def test_a_misspelt_command_gets_the_nearest_one(work):
     status, output = work.run("stauts")
     assert status == 2 and "Did you mean 'status'?" in output
+
+
+@pytest.mark.parametrize(
+    ("word", "expected"),
+    [
+        ("LlamaForCasualLM", "LlamaForCausalLM"),
+        ("LamaForCausalLM", "LlamaForCausalLM"),
+        ("FooForCausalLM", None),
+        ("Q4-K-M", "q4_k_m"),
+        ("int4", None),
+        ("q9_0", None),
+        ("prompt_file", None),
+    ],
+)
+def test_a_name_is_suggested_only_when_it_is_near(word, expected):
+    families = [f"{name}ForCausalLM" for name in ("Llama", "Olmo", "Bloom", "Falcon")]
+    assert near(word, [*families, "q4_k_m", "q4_0", "q8_0", "iq4_nl", "prompts"]) == expected
 
 
 def test_a_users_models_replace_the_shipped_ones(load):

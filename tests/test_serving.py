@@ -53,6 +53,12 @@ def test_serve_builds_a_missing_file_and_answers_the_openai_client(built):
     assert built.json("models/gguf/tiny-q8_0.json")["type"] == "q8_0"
 
 
+def test_a_source_is_served_at_the_type_that_follows_it(built, tiny):
+    (built / "config.yaml").unlink()
+    with serving(built, f"{tiny}:Q4_0") as (client, _):
+        assert [model.id for model in client.models.list()] == ["tiny-q4_0"]
+
+
 def test_a_file_is_served_from_any_folder_and_only_to_programs_on_this_machine(_converted, work):
     (work / "config.yaml").write_text("belongs: to another program")
     work.env |= {"LLAMA_ARG_PORT": "1", "LLAMA_ARG_TOOLS": "get_info"}

@@ -6,7 +6,7 @@ import sys
 import click
 
 from ggufmake import __version__, console
-from ggufmake.errors import ending_the_run
+from ggufmake.errors import ending_the_run, near
 
 COMMANDS = ("quantize", "init", "refresh", "pick", "status", "clean", "verify", "rebuild", "serve", "chat", "publish")
 
@@ -19,7 +19,7 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
-            raise click.NoSuchCommand(cmd_name, possibilities=COMMANDS, ctx=ctx)
+            raise click.NoSuchCommand(cmd_name, possibilities=[*filter(None, [near(cmd_name, COMMANDS)])], ctx=ctx)
         return getattr(importlib.import_module(f"ggufmake.commands.{cmd_name}"), cmd_name)
 
 

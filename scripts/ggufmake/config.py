@@ -58,7 +58,7 @@ class KnownTypes:
 
     def file_type(self, name: str, recipes: Iterable[str] = ()) -> str:
         if name.lower() not in (known := [*self.files, *recipes]):
-            raise UserError(f"There is no type {name}.", nearest(name.replace("-", "_"), known))
+            raise UserError(f"There is no type {name}.", nearest(name, known))
         return name.lower()
 
     def tensor_type(self, name: str) -> str:

@@ -1,5 +1,6 @@
 """What a person sees. In a job the standard streams go to its log, and only this module reaches the terminal."""
 
+import json
 import os
 import sys
 import time
@@ -38,6 +39,21 @@ def say(text: str) -> None:
         silence(terminal())
     if _terminal:
         print(text, file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    """The whole of a command's standard output under --json."""
+    print(json.dumps(value, indent=1, default=os.fspath), flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shortened(text: str, most: int) -> str:
+    """On one line, with a mark where it is cut."""
+    line = " ".join(text.split())
+    return line if len(line) <= most else f"{line[:most].rstrip()} […]"
 
 
 def size(count: float) -> str:

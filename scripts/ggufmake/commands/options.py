@@ -13,4 +13,5 @@ config_files = click.option(
 )
 cores = click.option("-j", "--cores", type=click.IntRange(min=1), help="How many cores to use; by default all.")
 dry_run = click.option("-n", "--dry-run", is_flag=True, help="Only list what would change.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 passed_on = click.argument("passed", nargs=-1, type=click.UNPROCESSED, metavar="")

@@ -15,5 +15,5 @@ def serve(port: int, **given: Any) -> None:
     server.free_port(port)  # before a build that may be long
     ready = serving.prepare(request)
     port = server.free_port(port)
-    console.say(f"Serving {request.file.name} at http://{server.HOST}:{port}/v1 once it has loaded. Ctrl-C stops it.")
+    console.say(f"Serving {ready.name} at http://{server.HOST}:{port}/v1 once it has loaded. Ctrl-C stops it.")
     server.become(server.command(ready.programs, ready.options, port))

@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from contextlib import chdir, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import click
 
 from ggufmake import config, console, paths
-from ggufmake.commands import options
+from ggufmake.commands import options, unconfigured
 from ggufmake.driver import configuring, launch
 from ggufmake.errors import UserError
 from ggufmake.llama import server
@@ -21,6 +22,7 @@ from ggufmake.llama.runtime import Model
 
 @dataclass(frozen=True)
 class Ready:
+    name: str
     programs: Path
     options: list[str]
     embeds: bool
@@ -28,7 +30,7 @@ class Ready:
 
 @dataclass(frozen=True)
 class ServerRequest:
-    file: Path
+    named: str
     adapter: Path | None
     context: int | None
     config_files: tuple[Path, ...]
@@ -42,7 +44,7 @@ class ServerRequest:
 def command(function: Callable[..., None]) -> click.Command:
     """Gives a command the options of a ServerRequest."""
     shared: list[Callable[[Any], Any]] = [
-        click.argument("file", type=options.PATH),
+        click.argument("named", metavar="FILE|SOURCE[:TYPE]"),
         click.option("--adapter", type=options.PATH, help="A GGUF adapter to apply, which may be a target too."),
         click.option(
             "--context", type=click.IntRange(min=1), help=f"In tokens; by default the model's, up to {server.CONTEXT}."
@@ -53,7 +55,10 @@ def command(function: Callable[..., None]) -> click.Command:
     ]
     for decorate in reversed(shared):
         function = decorate(function)
-    epilog = "FILE is any GGUF, or a target such as models/gguf/MODEL-q4_k_m.gguf. All after -- goes to llama-server."
+    epilog = (
+        "FILE is any GGUF, or a target such as models/gguf/MODEL-q4_k_m.gguf. SOURCE is a Hub id, a folder or a model"
+        " of the config, and TYPE by default the first in `quants`. All after -- goes to llama-server."
+    )
     return click.command(epilog=epilog)(function)
 
 
@@ -85,9 +90,24 @@ def _build(file: Path, config_files: list[Path], cores: int | None) -> Build:
     return replace(settings.build, threads=cores or os.cpu_count() or 1)
 
 
+def _file_meant(request: ServerRequest) -> tuple[Path, Sequence[Path]]:
+    """The GGUF, which may be yet to build, and the configs to build it with."""
+    if request.named.lower().endswith(".gguf") or Path(request.named).is_file():
+        return Path(request.named), request.config_files
+    with_type = re.fullmatch(r"(.+):([\w.]+)", request.named)
+    source, *types = with_type.groups() if with_type else [request.named]
+    chosen = unconfigured.model_named(source, request.config_files, types)
+    if not chosen.quants or (types and len(chosen.quants) > 1):
+        raise UserError(f"Name one type of {chosen.name}.", f"For example: {source}:q4_k_m")
+    file = Path(paths.QUANT.format(model=chosen.name, quant=chosen.quants[0]))
+    launch.make([file], launch.options(chosen.config_files, request.cores))
+    return file, chosen.config_files
+
+
 def prepare(request: ServerRequest) -> Ready:
-    file, adapter = Path(os.path.abspath(request.file)), request.adapter and Path(os.path.abspath(request.adapter))
-    config_files = [path.absolute() for path in request.config_files]
+    meant, configs = _file_meant(request)
+    file, adapter = Path(os.path.abspath(meant)), request.adapter and Path(os.path.abspath(request.adapter))
+    config_files = [path.absolute() for path in configs]
     for path in filter(None, (file, adapter)):
         _require(path, config_files, request.cores)
     build = _build(file, config_files, request.cores)
@@ -104,4 +124,4 @@ def prepare(request: ServerRequest) -> Ready:
             console.say(f"{file.name} has no chat template. llama.cpp will use ChatML, which the model may not know.")
         threads = ["--threads", str(request.cores)] if request.cores else []
         own = server.model_options(model, file, request.context, adapter)
-        return Ready(programs, [*own, *threads, *request.passed], model.embeds)
+        return Ready(file.name, programs, [*own, *threads, *request.passed], model.embeds)

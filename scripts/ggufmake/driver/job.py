@@ -25,13 +25,12 @@ from typing import Any, NoReturn
 
 from ggufmake import console, digests, files, paths
 from ggufmake.driver.step import Step
-from ggufmake.errors import UserError
+from ggufmake.errors import ERROR_PREFIX, UserError
 from ggufmake.llama.build import Build
 from ggufmake.source.snapshot import WAIT_FOR_WRITER
 
 RUN_VARIABLE = "GGUFMAKE_RUN"
 EXPLAINED, STOPPED = 3, 4
-ERROR_PREFIX = "ggufmake error: "
 
 stopping = threading.Event()
 

@@ -61,8 +61,13 @@ def options(configs: Sequence[Path], cores: int | None) -> list[str]:
     return [*(["--configfile", *map(str, configs)] if configs else []), *(["-j", str(cores)] if cores else [])]
 
 
-def as_options(settings: dict[str, Any]) -> list[str]:
-    """Options that run the workflow with this config. It goes in a file that stays: cluster jobs read it again."""
+def stored(settings: dict[str, Any]) -> Path:
+    """A config in a file that stays: cluster jobs read it again."""
     path = paths.CONFIGS / f"{files.digest(settings)}.json"
     files.write_text(path, json.dumps(settings, ensure_ascii=False))
-    return ["--configfile", str(path)]
+    return path
+
+
+def as_options(settings: dict[str, Any]) -> list[str]:
+    """Options that run the workflow with this config."""
+    return options([stored(settings)], None)
