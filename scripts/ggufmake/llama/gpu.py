@@ -17,5 +17,5 @@ def default_option() -> str:
 
 def is_used(cmake_options: Iterable[str]) -> bool:
     """Of two options for one backend, the last wins."""
-    switches = dict(found.groups() for found in map(SWITCH.fullmatch, (default_option(), *cmake_options)) if found)
+    switches = {found[1]: found[2] for found in map(SWITCH.fullmatch, (default_option(), *cmake_options)) if found}
     return any(value.upper() not in OFF for value in switches.values())
