@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 
 from ggufmake import encoders
+from ggufmake.encoders.formats import FORMATS
 from ggufmake.encoders.hard_rows import hard_importance, hard_rows
 from ggufmake.llama.ggml import Ggml
 from ggufmake.stages.quantize import certification
 
 every_type = pytest.mark.parametrize("name", sorted(encoders.TYPES))
+GRID_TYPES = sorted(name for name in encoders.TYPES if FORMATS[name].grid)
 every_source = pytest.mark.parametrize("source", ["bf16", "f16", "f32"])
 
 
@@ -22,9 +24,11 @@ def normal(*shape):
 
 
 def assert_same_bytes(ggml, name, source, data, importance=None):
+    if importance is None and FORMATS[name].needs_importance:
+        importance = np.ones(ggml.dequantize(source, data).shape[1], np.float32)
     expected = ggml.quantize(name, ggml.dequantize(source, data), importance)
     fenced = np.full((len(data) + 2, expected.shape[1]), 0xA5, np.uint8)
-    assert encoders.encode(name, source, data, importance, fenced[1:-1])
+    assert encoders.encode(name, source, data, importance, fenced[1:-1], ggml.grid(name))
     np.testing.assert_array_equal(fenced[1:-1], expected)
     assert (fenced[[0, -1]] == 0xA5).all()
 
@@ -33,15 +37,38 @@ def assert_same_bytes(ggml, name, source, data, importance=None):
 @pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
 def test_hard_rows_give_ggmls_bytes(ggml, name, weighted):
     for seed in range(1, 9):
-        importance = hard_importance(seed, 512) if weighted else None
-        assert_same_bytes(ggml, name, "f32", hard_rows(seed, 512).view(np.uint8), importance)
+        importance, offered = hard_importance(seed, 512), hard_rows(seed, 512)
+        if not weighted:
+            importance = np.ones_like(importance) if FORMATS[name].needs_importance else None
+        rows = certification.accepted(ggml, name, offered, importance)
+        assert (abs(rows).max(axis=1) < 1e5).sum() == (abs(offered).max(axis=1) < 1e5).sum()
+        assert_same_bytes(ggml, name, "f32", rows.view(np.uint8), importance)
 
 
 @every_type
 @pytest.mark.parametrize("factor", [0, 1e-38, 1e30, -1])
 def test_a_degenerate_imatrix_gives_ggmls_bytes(ggml, name, factor):
     importance = hard_importance(1, 256) * np.float32(factor)
-    assert_same_bytes(ggml, name, "f32", hard_rows(1, 256).view(np.uint8), importance)
+    rows = certification.accepted(ggml, name, hard_rows(1, 256), importance)
+    assert len(rows) > 30
+    assert_same_bytes(ggml, name, "f32", rows.view(np.uint8), importance)
+
+
+@pytest.mark.parametrize("name", GRID_TYPES)
+def test_points_whose_errors_differ_only_by_rounding_are_chosen_as_in_ggml(ggml, name):
+    """Weights and importances that are nearly equal make many grid points nearly as good as each other."""
+    random = np.random.default_rng(0)
+    steps = random.integers(1, 8, (96, 512)) * random.choice([-1, 1], (96, 512))
+    nudges = random.integers(-2, 3, steps.shape) * 2.0 ** random.integers(-24, -15, (96, 1))
+    rows = (steps * (1 + nudges) * 10.0 ** random.integers(-6, 4, (96, 1))).astype(np.float32)
+    for importance in None, (1 + random.integers(0, 3, 512) * 2.0**-22).astype(np.float32):
+        assert_same_bytes(ggml, name, "f32", rows.view(np.uint8), importance)
+
+
+def test_rows_on_which_ggml_would_abort_are_declined(ggml):
+    rows, out = normal(2, 256), np.empty((2, ggml.row_bytes("iq2_xs", 256)), np.uint8)
+    for given, importance in (rows, None), (rows * 1e30, np.ones(256, np.float32)):
+        assert not encoders.encode("iq2_xs", "f32", given.view(np.uint8), importance, out, ggml.grid("iq2_xs"))
 
 
 @every_type
@@ -89,6 +116,8 @@ def test_arrays_that_do_not_fit_are_refused():
         encoders.encode("q4_K", "f32", rows, None, out[:1])
     with pytest.raises(ValueError, match="importances"):
         encoders.encode("q4_K", "f32", rows, np.ones(255, np.float32), out)
+    with pytest.raises(ValueError, match="grid"):
+        encoders.encode("iq3_s", "f32", rows, None, np.empty((2, 110), np.uint8), np.zeros((512, 8), np.uint8))
     with pytest.raises(ValueError, match="do not match"):
         encoders.error_sums("f32", rows, normal(2, 255))
 
@@ -190,11 +219,13 @@ def test_an_unusable_cache_folder_only_costs_time(fresh_process, tmp_path):
 
 
 def test_the_plainest_cpu_gives_the_same_bytes(fresh_process):
-    assert fresh_process(*encoders.TYPES, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == "compiled"
+    names = [*encoders.TYPES - {*GRID_TYPES}, "iq1_s", "iq2_xxs"]
+    assert fresh_process(*names, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == "compiled"
 
 
 def test_avx2_gives_the_same_bytes(fresh_process):
     cpu = Path("/proc/cpuinfo")
     if not cpu.exists() or "avx2" not in cpu.read_text().split():
         pytest.skip("this CPU has no AVX2")
-    assert fresh_process("q4_K", "iq4_nl", NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+avx2,+fma") == "compiled"
+    names = "q4_K", "iq4_nl", "iq1_m", "iq2_xs", "iq3_xxs"
+    assert fresh_process(*names, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+avx2,+fma") == "compiled"

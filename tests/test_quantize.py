@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 
@@ -6,13 +7,18 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import gguf_variants
 import tiny_models
-from ggufmake import encoders, files
+from ggufmake import encoders, files, paths
 from ggufmake.driver import configuring
 from ggufmake.errors import UserError
 from ggufmake.llama import pin
 from ggufmake.llama.build import Build
-from ggufmake.stages.quantize import certification, quantize
+from ggufmake.llama.ggml import Ggml
+from ggufmake.llama.gguf_file import GgufFile
+from ggufmake.llama.quantizer import Quantizer
+from ggufmake.stages.quantize import certification, quantize, sharing, streaming
+from ggufmake.stages.quantize.orders import Order
 from imatrices import write_imatrix
 from workfolder import WorkFolder
 
@@ -20,6 +26,7 @@ BASE = "models/gguf/tiny.gguf"
 LARGE_HEADS = ["--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"]
 TYPES = ["q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0"]
 TYPES += ["q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs", "tq2_0", "f16", "bf16"]
+IQ_TYPES = ["iq2_xxs", "iq3_xxs", "iq3_m"]  # stock spends seconds on the tables of the others
 
 
 @pytest.fixture
@@ -53,7 +60,7 @@ def stock(built, build):
 @pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
 def test_every_file_has_stocks_bytes_and_no_encoding_is_computed_twice(built, ours, stock, weighted):
     imatrix, known = write_imatrix(built) if weighted else None, set()
-    for quant in TYPES + ["q2_k_s"] * weighted:
+    for quant in TYPES + ["q2_k_s", *IQ_TYPES] * weighted:
         record = ours(quant, imatrix)
         assert record["sha256"] == stock(quant, imatrix), quant
         needed = {(name, entry.split()[0]) for name, entry in record["tensors"].items()}
@@ -126,6 +133,92 @@ def test_a_variant_is_rebuilt_from_its_manifest_and_goes_stale_with_its_definiti
     assert "quantize" in built.stale(target)
 
 
+def vouch_for_the_base(work):
+    origin = work / "models/gguf/tiny.json"
+    files.write_json(origin, files.read_json(origin) | {"sha256": files.sha256(work / BASE)})
+
+
+@pytest.fixture
+def ordered(built):
+    """Places orders as a run would, and returns where their files will wait."""
+
+    def place(*quants):
+        orders = [Order(f"tiny-{quant}.gguf", str(built / BASE), None, quant, None) for quant in quants]
+        for order in orders:
+            order.place()
+        return [order.ready for order in orders]
+
+    return place
+
+
+def test_one_pass_makes_a_whole_set_and_llama_quantize_copies_none_of_it(built, ours, stock, ordered, monkeypatch):
+    waiting = ordered("q3_k_m", "q4_k_s", "q8_0", "f16", "no_such_type")
+    with monkeypatch.context() as patch:
+        patch.delattr(Quantizer, "write")
+        patch.setattr(streaming, "PIECE_WEIGHTS", 9000)
+        records = {"q4_k_m": ours("q4_k_m")}
+        assert [path.exists() for path in waiting] == [True, True, True, False, False]
+        patch.delattr(streaming, "write")
+        records |= {quant: ours(quant) for quant in ("q3_k_m", "q4_k_s", "q8_0")}
+    for quant, record in records.items():
+        assert record["sha256"] == stock(quant), quant
+        assert record["tensors"] == sharing.entries(GgufFile(built / f"models/gguf/tiny-{quant}.gguf", Build()))
+    assert not any(paths.SCRATCH.iterdir())
+
+
+def test_each_expert_is_weighted_by_its_own_importances(built, ours, stock, monkeypatch):
+    gguf_variants.mixture_with_an_idle_expert(built / BASE, built / "mixture.gguf").replace(built / BASE)
+    vouch_for_the_base(built)
+    monkeypatch.setattr(streaming, "PIECE_WEIGHTS", 100_000)  # so that pieces begin and end inside experts
+    record = ours("q4_k_m", imatrix := write_imatrix(built))
+    assert record["sha256"] == stock("q4_k_m", imatrix)
+    assert record["work"]["left_to_llama_quantize"] == 0
+
+
+def test_a_waiting_file_of_other_inputs_is_not_taken(built, ours, stock, ordered):
+    (waiting,) = ordered("q4_k_s")
+    ours("q8_0")
+    assert waiting.exists()
+    imatrix = write_imatrix(built)
+    assert ours("q4_k_s", imatrix)["sha256"] == stock("q4_k_s", imatrix)
+    assert not waiting.exists()
+
+
+def test_a_llama_quantize_that_adds_a_key_of_its_own_writes_the_file_itself(built, ours, stock, monkeypatch):
+    monkeypatch.setattr("ggufmake.llama.quantizer.ADDED_KEY", re.compile("general.file_type"))
+    sources, write = [], Quantizer.write
+    monkeypatch.setattr(Quantizer, "write", lambda *given: (sources.append(given[1].name), write(*given)))
+    record = ours("q4_k_m", imatrix := write_imatrix(built))
+    assert record["sha256"] == stock("q4_k_m", imatrix)
+    assert sources == ["staged.gguf"] and record["work"]["left_to_llama_quantize"] == 0
+
+
+@pytest.mark.parametrize(
+    ("tensor", "value"),
+    [("blk.1.ffn_up.weight", np.nan), ("blk.1.ffn_up.weight", 1e30), ("blk.1.ffn_norm.weight", np.inf)],
+)
+def test_numbers_that_stock_refuses_are_still_refused(built, ours, stock, build, tensor, value):
+    entry = GgufFile(built / BASE, build).tensors[tensor]
+    with (built / BASE).open("r+b") as file:
+        file.seek(entry.offset)
+        file.write(Ggml(build).quantize(entry.type, np.full((1, 1), value, np.float32)))
+    vouch_for_the_base(built)
+    with pytest.raises(subprocess.CalledProcessError):
+        stock("q8_0")
+    with pytest.raises(UserError, match="llama-quantize could not make q8_0"):
+        ours("q8_0")
+
+
+def test_a_ggml_that_aborts_on_hard_rows_is_not_certified(build, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import os; os.abort()")
+    monkeypatch.setattr(certification, "_verdicts", lambda: tmp_path)
+    library = Quantizer(build, "q8_0").ggml_library()
+    assert certification.is_certified(build, library, "iq3_xxs")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)  # for the core dump
+    assert not certification.is_certified(build, library, "iq3_s")
+
+
 def test_the_encoders_can_be_turned_off(ours, stock):
     record = ours("q5_k_m", fast=False)
     assert record["sha256"] == stock("q5_k_m")
@@ -150,8 +243,8 @@ def test_where_an_encoder_differs_ggml_does_the_work(built, ours, stock, monkeyp
     if certified:
         right = encoders.encode
 
-        def wrong(name, source, rows, importance, out):
-            result = right(name, source, rows, importance, out)
+        def wrong(name, source, rows, importance, out, grid):
+            result = right(name, source, rows, importance, out, grid)
             out[:, -1] ^= name == "q4_0"
             return result
 
@@ -164,12 +257,12 @@ def test_where_an_encoder_differs_ggml_does_the_work(built, ours, stock, monkeyp
     assert record["work"]["encoded"] == 1  # the output layer, at q6_K
 
 
-@pytest.mark.parametrize(("quant", "fault"), [("q4_k_m", "stretched"), ("q2_k_s", "without")])
+@pytest.mark.parametrize(("quant", "fault"), [("q4_k_m", "stretched"), ("q2_k_s", "without"), ("iq3_xxs", "without")])
 def test_an_imatrix_that_stock_refuses_is_still_refused(built, ours, stock, quant, fault):
-    imatrix = write_imatrix(built, **{fault: ["blk.1.ffn_up.weight"]})
+    imatrix = write_imatrix(built, **{fault: ["blk.0.attn_q.weight"]})
     with pytest.raises(subprocess.CalledProcessError):
         stock(quant, imatrix)
-    with pytest.raises(UserError, match=r"blk\.1\.ffn_up\.weight"):
+    with pytest.raises(UserError, match=r"blk\.0\.attn_q\.weight"):
         ours(quant, imatrix)
     assert not (built / f"models/gguf/tiny-{quant}.gguf").exists()
 

@@ -11,8 +11,9 @@ import torch
 
 import families
 import stages
-from ggufmake import config, encoders, files
+from ggufmake import config, files
 from ggufmake.driver import configuring
+from ggufmake.encoders.formats import LATTICES
 from ggufmake.errors import UserError
 from ggufmake.llama import pin
 from ggufmake.llama.build import Build
@@ -31,7 +32,7 @@ def uncorrelated(energy):
     return gptq.Hessian(energy.diag(), 0 * energy, 10**9)
 
 
-@pytest.mark.parametrize("kind", sorted(encoders.TYPES))
+@pytest.mark.parametrize("kind", sorted(LATTICES))
 def test_the_rounded_values_are_what_ggml_reads(kind, ggml):
     random = torch.Generator().manual_seed(1)
     weights, inputs = torch.randn(37, 512, generator=random), torch.randn(300, 512, generator=random)
@@ -43,7 +44,7 @@ def test_the_rounded_values_are_what_ggml_reads(kind, ggml):
     assert torch.all(errors[6:].norm(dim=1) < 0.6 * weights[6:].norm(dim=1)) and not errors[0].any()
 
 
-@pytest.mark.parametrize("kind", sorted(encoders.TYPES))
+@pytest.mark.parametrize("kind", sorted(LATTICES))
 def test_the_search_for_scales_is_better_than_ggmls(kind, ggml):
     random = torch.Generator().manual_seed(2)
     weights, energy = torch.randn(128, 512, generator=random), torch.randn(512, generator=random).exp()

@@ -7,6 +7,7 @@ each SIMD lane instead, so every lane keeps ggml's order of operations. LLVM com
 import numpy as np
 from numpy.typing import NDArray
 
+from . import neighbours
 from .formats import ERROR_LANES, FORMATS, LATTICES, PANEL, PANEL_ROWS, SOURCE_BYTES, SOURCES
 
 TYPES = frozenset(FORMATS)
@@ -20,11 +21,17 @@ def _run(kernel: str, *arguments: int | NDArray[np.generic] | None) -> int:
 
 
 def encode(
-    name: str, source_type: str, rows: NDArray[np.uint8], importance: NDArray[np.float32] | None, out: NDArray[np.uint8]
+    name: str,
+    source_type: str,
+    rows: NDArray[np.uint8],
+    importance: NDArray[np.float32] | None,
+    out: NDArray[np.uint8],
+    grid: NDArray[np.uint8] | None = None,
 ) -> bool:
     """Quantize rows of "bf16", "f16" or "f32" into `out`, on one thread and without the GIL.
 
-    Returns False if the rows hold a NaN or an infinity; `out` is then meaningless.
+    IQ1 to IQ3 need their `grid`: the levels of each point, counted from 0.
+    Returns False if the rows hold a NaN or an infinity, or if ggml might abort on them; `out` is then meaningless.
     """
     layout, source, rows = FORMATS[name], SOURCES.index(source_type), np.ascontiguousarray(rows)
     per_row, spare = divmod(rows.shape[1] * rows.itemsize, layout.block_size * SOURCE_BYTES[source_type])
@@ -35,15 +42,18 @@ def encode(
         raise ValueError(f"the output must be a writable, contiguous uint8 array of shape {shape}")
     if importance is not None and importance.shape != (width,):
         raise ValueError(f"rows of width {width} do not fit importances of shape {importance.shape}")
+    if importance is None and layout.needs_importance:
+        return False
     if not out.size:
         return True
+    table = neighbours.table(layout.grid, grid) if layout.grid else None
     variances = None
     if importance is not None and layout.uses_importance:
         name, importance = f"{name}-weighted", np.ascontiguousarray(importance, np.float32)
         if layout.uses_row_variance:
             variances = np.empty(len(rows), np.float32)
             _run("row_variances", rows, source, len(rows), width, variances)
-    return bool(_run(name, rows, source, len(rows) * per_row, per_row, importance, variances, out))
+    return bool(_run(name, rows, source, len(rows) * per_row, per_row, importance, variances, table, out))
 
 
 def round_panel(

@@ -8,11 +8,26 @@ ERROR_LANES = 16
 PANEL, PANEL_ROWS = 128, 32
 
 
+class GridShape(NamedTuple):
+    """In IQ1 to IQ3, the levels of a cell of `width` weights must be one of the points of a fixed grid."""
+
+    width: int
+    levels: int
+    shells: int  # levels that are off the grid look for a point at this many of the nearest distances
+    longest_list: int  # of such points; it sizes the search's scratch space
+
+    @property
+    def patterns(self) -> int:
+        return int(self.levels**self.width)
+
+
 class Format(NamedTuple):
     block_size: int
     block_bytes: int
     uses_importance: bool = True
     uses_row_variance: bool = False  # along with an importance matrix
+    needs_importance: bool = False
+    grid: GridShape | None = None
 
 
 FORMATS = {
@@ -28,6 +43,13 @@ FORMATS = {
     "q5_0": Format(32, 22, uses_row_variance=True),
     "q5_1": Format(32, 24, uses_row_variance=True),
     "q8_0": Format(32, 34, uses_importance=False),
+    "iq1_s": Format(256, 50, needs_importance=True, grid=GridShape(8, 3, 3, 768)),
+    "iq1_m": Format(256, 56, grid=GridShape(8, 3, 3, 768)),
+    "iq2_xxs": Format(256, 66, needs_importance=True, grid=GridShape(8, 3, 2, 512)),
+    "iq2_xs": Format(256, 74, needs_importance=True, grid=GridShape(8, 3, 2, 512)),
+    "iq2_s": Format(256, 82, grid=GridShape(8, 3, 1, 128)),
+    "iq3_xxs": Format(256, 98, grid=GridShape(4, 8, 2, 64)),
+    "iq3_s": Format(256, 110, grid=GridShape(4, 8, 3, 64)),
 }
 
 

@@ -5,9 +5,10 @@ from functools import partial
 
 from llvmlite import ir
 
-from . import codebook_quants, compensated, k_quants, simple_quants
+from . import codebook_quants, compensated, grid_quants, k_quants, simple_quants, ternary_quants
 from .floats import from_brain, from_half
 from .formats import ERROR_LANES, FORMATS, SOURCES
+from .grid_search import GridSearch
 from .lanes import (
     DOUBLE,
     FLOAT,
@@ -30,7 +31,7 @@ from .lanes import (
 )
 from .packing import Fields
 from .searches import square
-from .tiles import Blocks, FiniteCheck, read, read_floats, tiles, write
+from .tiles import Blocks, InputCheck, read, read_words, tiles, write
 
 ENCODERS: dict[str, Callable[[Blocks], Fields]] = {
     "q2_K": k_quants.q2_k,
@@ -46,25 +47,35 @@ ENCODERS: dict[str, Callable[[Blocks], Fields]] = {
     "q5_1": partial(simple_quants.affine, bits=5),
     "q8_0": simple_quants.q8_0,
 }
+GRID_ENCODERS: dict[str, Callable[[Blocks, GridSearch], Fields]] = {
+    "iq1_s": ternary_quants.iq1_s,
+    "iq1_m": ternary_quants.iq1_m,
+    "iq2_xxs": grid_quants.iq2_xxs,
+    "iq2_xs": grid_quants.iq2_xs,
+    "iq2_s": grid_quants.iq2_s,
+    "iq3_xxs": grid_quants.iq3_xxs,
+    "iq3_s": grid_quants.iq3_s,
+}
 
 
 def _encoder(module: ir.Module, register: int, name: str, weighted: bool) -> None:
-    size, block_bytes = FORMATS[name].block_size, FORMATS[name].block_bytes
-    in_flight = 4 if size == 256 else 2  # registers per value, to hide the latency of the ordered sums
-    with kernel(module, 7, in_flight * register, register) as arguments:
-        start, source, count, per_row, importance, variances, out = arguments
-        check = FiniteCheck()
+    size, block_bytes, grid = FORMATS[name].block_size, FORMATS[name].block_bytes, FORMATS[name].grid
+    in_flight = 4 if size == 256 and not grid else 2  # registers per value, to hide the latency of the ordered sums
+    with kernel(module, 8, in_flight * register, register) as arguments:
+        start, source, count, per_row, importance, variances, table, out = arguments
+        check = InputCheck()
         for numbers in tiles(count):
             x = read(start, source, [number * size for number in numbers], size)
             check.include(x)
             columns = None
             if weighted:
-                columns = read_floats([importance + number % per_row * (4 * size) for number in numbers], Array(size))
+                columns = read_words([importance + number % per_row * (4 * size) for number in numbers], Array(size))
 
             def row_variance(numbers: list[Value] = numbers) -> Value:
                 return join([load(variances + number // per_row * 4, vector(FLOAT, 1)) for number in numbers])
 
-            fields = ENCODERS[name](Blocks(x, columns, row_variance))
+            blocks = Blocks(x, columns, row_variance, check.decline)
+            fields = GRID_ENCODERS[name](blocks, GridSearch(grid, table)) if grid else ENCODERS[name](blocks)
             write([out + number * block_bytes for number in numbers], fields)
         finish(check.passed())
 

@@ -1,7 +1,7 @@
 """A small language for SIMD kernels. Running a kernel's Python once writes its LLVM code.
 
-A `Value` holds one number in each lane. Every operation rounds as its scalar form does, and none is fused or
-reordered. Python's own `for` and `if` act while the kernel is written; `loop`, `each` and `only_if` act when it runs.
+A `Value` holds one number in each lane. Every operation but `roughly` rounds as its scalar form does, and none is fused
+or reordered. Python's own `for` and `if` act while the kernel is written; `loop`, `each` and `only_if` act as it runs.
 """
 
 from __future__ import annotations
@@ -98,6 +98,7 @@ class Value:
     __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", flipped=True)
     __floordiv__, __mod__ = _operator("", "udiv"), _operator("", "urem")
     __and__, __or__ = _operator("", "and_"), _operator("", "or_")
+    __xor__ = _operator("", "xor")
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
     __lt__, __le__, __gt__ = _comparison("<"), _comparison("<="), _comparison(">")
     equals, differs = _comparison("=="), _comparison("!=")
@@ -132,8 +133,12 @@ class Value:
         """The same bits as another type of the same size."""
         return Value(current().builder.bitcast(self.code, vector(kind, self.type.count)))
 
+    def bits(self) -> Value:
+        """A condition's lanes as the bits of one integer."""
+        return Value(current().builder.bitcast(self.code, ir.IntType(self.type.count))).to(LONG, signed=False)
+
     def any(self) -> Value:
-        return Value(current().builder.bitcast(self.code, ir.IntType(self.type.count))).differs(0)
+        return self.bits().differs(0)
 
 
 Operand = Value | float
@@ -141,6 +146,10 @@ Operand = Value | float
 
 def constant(number: float, kind: ir.Type | None = None) -> Value:
     return Value((kind or (INT if isinstance(number, int) else FLOAT))(number))
+
+
+def constants(numbers: Sequence[int]) -> Value:
+    return Value(vector(INT, len(numbers))(list(numbers)))
 
 
 def splat(operand: Operand, lanes: int | None = None) -> Value:
@@ -186,6 +195,17 @@ def clamp(value: Value, low: int, high: int) -> Value:
     return smaller(larger(value, low), high)
 
 
+def roughly(a: Value, b: Value, c: Value) -> Value:
+    """a * b + c, rounded once or twice as suits the CPU. It is only for where that cannot change a result."""
+    return call(f"llvm.fmuladd.v{a.type.count}f32", a.type, *map(Value, _alike(a, b, c)))
+
+
+def least_lane(value: Value) -> Value:
+    while value.type.count > 1:
+        value = smaller(*split(value, value.type.count // 2))
+    return Value(current().builder.extract_element(value.code, INT(0)))
+
+
 def shuffle(a: Value, b: Value, picks: Iterable[int]) -> Value:
     indices = list(picks)
     return Value(current().builder.shuffle_vector(a.code, b.code, vector(INT, len(indices))(indices)))
@@ -222,11 +242,16 @@ def _reserve(kind: ir.Type, count: int | None = None) -> ir.Value:
     return slot
 
 
+def scratch(size: int) -> Value:
+    """The address of `size` bytes on the stack, which start a cache line."""
+    return Value(current().builder.ptrtoint(_reserve(vector(INT, 16), -(-size // 64)), LONG))
+
+
 class Variable(Value):
     """A value that may change inside a loop or a branch. Each use reads its latest content."""
 
-    def __init__(self, initial: Operand) -> None:
-        initial = splat(initial)
+    def __init__(self, initial: Operand, per_lane: bool = True) -> None:
+        initial = splat(initial) if per_lane or not isinstance(initial, Value) else initial
         super().__init__(initial.code)
         self._slot = _reserve(initial.type)
         self.set(initial)
@@ -236,8 +261,8 @@ class Variable(Value):
         return current().builder.load(self._slot)
 
     def set(self, value: Operand, when: Value | None = None) -> None:
-        value = splat(value) if when is None else where(when, value, self)
-        current().builder.store(value.code, self._slot)
+        code = _alike(value, self)[0] if when is None else where(when, value, self).code
+        current().builder.store(code, self._slot)
 
     def add(self, value: Value) -> None:
         self.set(self + value)
@@ -258,6 +283,13 @@ class Array:
 
     def __setitem__(self, index: Value | int, value: Value) -> None:
         current().builder.store(value.code, self._address(index))
+
+    def address(self, index: Value | int = 0) -> Value:
+        return Value(current().builder.ptrtoint(self._address(index), LONG))
+
+    def lane(self, index: Value | int, lane: Value) -> Value:
+        """One lane's number, in an array of a 32-bit kind."""
+        return load(self.address(index) + 4 * lane, self.kind)
 
     def group(self, index: Value | int, size: int) -> Array:
         return Array(size, self.kind, self._address(index * size))
@@ -311,6 +343,15 @@ def each(numbers: Iterable[Any]) -> Iterator[Value]:
 def only_if(condition: Value) -> Iterator[None]:
     with current().builder.if_then(condition.code):
         yield
+
+
+def set_bits(bits: Value) -> Iterator[Value]:
+    """Repeat the body for the place of each bit that is set in one integer, from the lowest."""
+    left = Variable(bits, per_lane=False)
+    with only_if(bits.differs(0)):
+        for _ in loop(bits.kind.width, until=lambda: left.equals(0)):
+            yield Value(current().builder.cttz(left.code, ir.IntType(1)(1)))
+            left.set(left & left - 1)
 
 
 def either(condition: Value) -> Iterator[bool]:

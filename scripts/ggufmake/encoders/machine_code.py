@@ -6,7 +6,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import llvmlite
@@ -62,22 +62,23 @@ def _compile(name: str) -> bytes:
     return bytes(target.emit_object(module))
 
 
-def _object_code(name: str) -> bytes:
+def stored(name: str, make: Callable[[], bytes]) -> bytes:
+    """A kernel or a table from the cache. It is made if it is missing or damaged."""
     path = _folder() / name
     with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():  # damaged code would crash, or worse
-            return stored[32:]
-    code = _compile(name)
+        found = path.read_bytes()
+        if found[:32] == hashlib.sha256(found[32:]).digest():  # damaged code would crash, or worse
+            return found[32:]
+    content = make()
     with contextlib.suppress(OSError):  # without a writable cache, each process compiles for itself
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(f".{os.urandom(8).hex()}")
         try:
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            draft.write_bytes(hashlib.sha256(content).digest() + content)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-    return code
+    return content
 
 
 def run(name: str, *arguments: int) -> int:
@@ -86,7 +87,7 @@ def run(name: str, *arguments: int) -> int:
         with _lock:
             if name not in _loaded:
                 engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
-                engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(name)))
+                engine.add_object_file(llvm.ObjectFileRef.from_data(stored(name, partial(_compile, name))))
                 engine.finalize_object()
                 signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(arguments))
                 _loaded[name] = signature(engine.get_function_address("run")), engine

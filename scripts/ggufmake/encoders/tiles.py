@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from .floats import INFINITY_BITS, from_brain, from_half, magnitude_bits
 from .formats import SOURCES
 from .lanes import (
-    FLOAT,
     INT,
     Array,
     Value,
@@ -32,6 +31,7 @@ class Blocks:
     x: Array
     importance: Array | None
     row_variance: Callable[[], Value]  # the mean square of the whole row that each block lies in
+    decline: Callable[[Value], None]  # leaves the rows to ggml, if this is true in any lane
 
 
 def tiles(count: Value) -> Iterator[list[Value]]:
@@ -57,10 +57,10 @@ def _four_words(addresses: Sequence[Value], offset: Value) -> list[Value]:
     return _transpose([join([load(at + offset, vector(INT, 4)) for at in addresses[k::4]]) for k in range(4)])
 
 
-def read_floats(addresses: Sequence[Value], x: Array) -> Array:
+def read_words(addresses: Sequence[Value], x: Array) -> Array:
     for i in loop(x.size // 4):
         for k, word in enumerate(_four_words(addresses, 16 * i)):
-            x[4 * i + k] = word.view(FLOAT)
+            x[4 * i + k] = word.view(x.kind)
     return x
 
 
@@ -70,7 +70,7 @@ def read(start: Value, source: Value, positions: Sequence[Value], size: int) -> 
     for wide in either(source.equals(SOURCES.index("f32"))):
         addresses = [start + position * (4 if wide else 2) for position in positions]
         if wide:
-            read_floats(addresses, x)
+            read_words(addresses, x)
             continue
         for i in loop(size // 8):
             halves = [half for word in _four_words(addresses, 16 * i) for half in (word, word >> 16)]
@@ -93,13 +93,18 @@ def write(addresses: Sequence[Value], fields: Sequence[Value]) -> None:
                 store(address + offset, row)
 
 
-class FiniteCheck:
+class InputCheck:
+    """Passes if all weights are finite, and no block was declined."""
+
     def __init__(self) -> None:
         self._largest = Variable(0)
 
     def include(self, x: Array) -> None:
         for value in x.values():
             self._largest.set(larger(magnitude_bits(value), self._largest))
+
+    def decline(self, when: Value) -> None:
+        self._largest.set(INFINITY_BITS, when=when)
 
     def passed(self) -> Value:
         return ~(self._largest > INFINITY_BITS - 1).any()

@@ -3,6 +3,7 @@
 import re
 import signal
 import subprocess
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -11,18 +12,25 @@ from pathlib import Path
 from ggufmake.errors import UserError
 from ggufmake.llama.build import GGML_LIBRARY, Build
 from ggufmake.llama.gguf_file import GgufFile
+from ggufmake.llama.gguf_header import ALIGNMENT, Metadata
 from ggufmake.manifest import VariantSettings
 
 TENSOR = re.compile(r"^\[ *\d+/ *\d+\] (\S+) +- \[.*?\], type = +(\w+), size = .*?(?:\((\w+)\))?$", re.MULTILINE)
 FALLBACK = re.compile(r"warning: (\S+) +- ncols +(\d+) not divisible by +(\d+) \(required for type +(\w+)\)")
 REASON = re.compile("failed|invalid|Missing")
 BUFFER_OPTION = "--max-buffer-size"
+LACKS_IMATRIX = "will require an imatrix"
+# It refuses to make a tensor of these types without its entry in the imatrix: q2_K only in a Q2_K_S file.
+MAY_NEED_IMATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "q2_K")
+# The keys that it adds, none of which depends on the tensors.
+ADDED_KEY = re.compile(r"general\.(quantization_version|file_type)|quantize\.imatrix\.\w+")
 
 
 @dataclass(frozen=True)
 class TypePlan:
     types: dict[str, str]
     fallbacks: dict[str, str]
+    lacks_imatrix: bool = False
 
 
 def pinned_types(names: list[str], pins: Mapping[str, str]) -> dict[str, str]:
@@ -69,7 +77,7 @@ class Quantizer:
             remedy = "Start from a quantized type, such as q8_0, and pin the tensors that must stay larger."
             raise UserError(f"llama-quantize takes no pins with {variant['start']}.", remedy)
         inherited = {name: reason for name, reason in start.fallbacks.items() if name not in pinned}
-        return quantizer, TypePlan(plan.types, inherited | plan.fallbacks)
+        return quantizer, replace(plan, fallbacks=inherited | plan.fallbacks)
 
     def ggml_library(self) -> Path | None:
         """The library that does this program's arithmetic. A static build has none."""
@@ -85,7 +93,26 @@ class Quantizer:
             name: f"{wanted} needs a width that divides by {block}, and this one is {width}"
             for name, width, block, wanted in FALLBACK.findall(output)
         }
-        return TypePlan(types, fallbacks)
+        return TypePlan(types, fallbacks, LACKS_IMATRIX in output)
+
+    def header(self, source: GgufFile, plan: TypePlan) -> bytes | None:
+        """The header that `write` would give, or None if this llama-quantize does something that we do not foresee.
+
+        It writes a skeleton of the source, whose tensors are a few zeros each. We then put the real shapes back.
+        """
+        stubs = [replace(tensor, type="f32", shape=(ALIGNMENT // 4,)) for tensor in source.tensors.values()]
+        with tempfile.TemporaryDirectory() as scratch, Metadata(source.path, self.build) as before:
+            skeleton, result = Path(scratch, "skeleton"), Path(scratch, "result")
+            skeleton.write_bytes(before.header(stubs) + bytes(ALIGNMENT * len(stubs)))
+            try:
+                self._run([str(skeleton), str(result), self.quant, "1"], lambda _: None, is_logged=False)
+                names = list(GgufFile(result, self.build).tensors)
+            except UserError:
+                return None
+            with Metadata(result, self.build) as after:
+                if names != list(plan.types) or not all(map(ADDED_KEY.fullmatch, after.keys() - before.keys())):
+                    return None
+                return after.header(replace(source.tensors[name], type=kind) for name, kind in plan.types.items())
 
     def write(self, source: Path, target: Path, on_tensor: Callable[[str], None]) -> None:
         # Its default buffers grow with the largest tensor, to 8 GB. Their size does not change the bytes.
@@ -95,7 +122,7 @@ class Quantizer:
     def _usage(self) -> str:
         return subprocess.run([self.build.quantizer(), "--help"], capture_output=True, text=True).stdout
 
-    def _run(self, arguments: list[str], on_tensor: Callable[[str], None]) -> str:
+    def _run(self, arguments: list[str], on_tensor: Callable[[str], None], is_logged: bool = True) -> str:
         named = {"--imatrix": self.imatrix, "--token-embedding-type": self.embeddings}
         named |= {"--output-tensor-type": self.output}
         overrides = [("--tensor-type", f"^{re.escape(name)}$={kind}") for name, kind in (self.types or {}).items()]
@@ -109,7 +136,8 @@ class Quantizer:
                 if tensor := TENSOR.match(line):
                     on_tensor(tensor[1])
         output = "".join(lines)
-        print(output, end="")
+        if is_logged:
+            print(output, end="")
         if process.returncode:
             reasons = [line for line in lines if REASON.search(line)] or lines[-5:]
             full = "iostream error" in output or process.returncode == -signal.SIGXFSZ

@@ -1,18 +1,18 @@
-"""Stage: makes one quantized file. llama-quantize plans and writes it; we hand it tensors that are already encoded."""
+"""Stage: makes one quantized file. It checks the file that it writes, or that another job has written for it."""
 
 import tempfile
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from ggufmake import console, digests, files, manifest, paths
+from ggufmake import digests, files, manifest, paths
 from ggufmake.errors import UserError
 from ggufmake.llama.build import Build
 from ggufmake.llama.gguf_file import GgufFile
-from ggufmake.llama.quantizer import Quantizer
 from ggufmake.llama.runtime import Model, finite
 from ggufmake.manifest import Check, Description, Inputs, Manifest, VariantSettings
-from ggufmake.stages.quantize import sharing, staging
+from ggufmake.stages.quantize import sharing
+from ggufmake.stages.quantize.orders import Order
+from ggufmake.stages.quantize.writing import Writer
 
 
 def run(
@@ -28,53 +28,38 @@ def run(
 ) -> None:
     """Quantize to a stock type or a variant of one, with stock llama-quantize's bytes.
 
-    Jobs that run `in_turn` share their threads: one encodes, while the others write and check on one thread each.
+    Jobs that run `in_turn` share their threads: one encodes, while the others check on one thread each.
+    On a cluster only those wait for each other that have most of their work in common.
     """
     imatrix = [Path(supplied_imatrix)] if supplied_imatrix else imatrix
-    quantizer = Quantizer(build, quant.lower(), imatrix[0] if imatrix else None)
-    origin, source = manifest.read(base), GgufFile(base, build)
-    quantizer, plan = quantizer.varied(variant, source) if variant else (quantizer, quantizer.plan(base))
+    order = Order(output.name, str(base), str(imatrix[0]) if imatrix else None, quant.lower(), variant)
+    origin = manifest.read(base)
     # Two files with the same `inputs` hold the same bytes wherever they give a tensor the same type.
     inputs: Inputs = {
         "unquantized": {"file": base.name, "sha256": origin["sha256"]},
         "imatrix": {"file": imatrix[0].name, "sha256": digests.of(imatrix[0])} if imatrix else None,
         "quantizer": build.quantizer_identity(),
     }
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as turn:
-        file, staged = Path(scratch, output.name), Path(scratch, sharing.STAGED)
-        if in_turn:
-            turn.enter_context(files.locked(paths.WORK / "locks" / "encoding.lock"))
-        ready = staging.prepare(source, plan, quantizer, sharing.Siblings(base, inputs, build), staged) if fast else {}
-        remaining = {
-            name: tensor.weights
-            for name, tensor in source.tensors.items()
-            if name not in ready and plan.types[name] != tensor.type
-        }
-        if ready and not remaining:
-            sharing.offer(GgufFile(staged, build), inputs)
-            turn.close()
-        progress = console.Progress(f"Quantizing {output.name}", sum(remaining.values()))
-        quantizer.write(staged if ready else base, file, lambda name: progress.add(remaining.get(name, 0)))
-        with manifest.sealing(file) as sha256:
-            result = GgufFile(file, build)
-            tensors = sharing.offer(result, inputs)
-            turn.close()
-            staged.unlink(missing_ok=True)
-            checks = checked(result, source, plan.types, replace(build, threads=1), origin)
-        routes = {route: list(ready.values()).count(route) for route in (staging.ENCODED, staging.REUSED)}
+    with tempfile.TemporaryDirectory() as scratch:
+        file, writer = Path(scratch, output.name), Writer(order, inputs, build, Path(scratch))
+        turn = "encoding" if in_turn else f"encoding-{files.digest(inputs, writer.main_type)}"
+        with files.locked(paths.WORK / "locks" / f"{turn}.lock"):
+            written = sharing.collect(order, inputs, file) or writer.write(fast)
+            sharing.offer(file, written)
+        checker = replace(build, threads=1) if in_turn else build
         content: Description = {
             **manifest.lineage(origin),
-            "checks": checks,
-            "type": quant.lower(),
+            "checks": checked(GgufFile(file, build), GgufFile(base, build), written["types"], checker, origin),
+            "type": order.quant,
             "inputs": inputs,
-            "work": routes | {"left_to_llama_quantize": len(remaining)},
-            "fallbacks": plan.fallbacks,
-            "tensors": tensors,
+            "work": written["work"],
+            "fallbacks": written["fallbacks"],
+            "tensors": written["tensors"],
             **manifest.made_by("quantize", origin),
         }
         if variant:
             content["variant"] = variant
-        manifest.hand_over(file, sha256.result(), output, content)
+        manifest.hand_over(file, written["sha256"], output, content)
 
 
 def checked(

@@ -4,6 +4,7 @@ import glob
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import TypedDict
 
 import numpy as np
 import xxhash
@@ -14,13 +15,30 @@ from ggufmake.errors import UserError
 from ggufmake.llama.build import Build
 from ggufmake.llama.gguf_file import GgufFile
 from ggufmake.manifest import Inputs
+from ggufmake.stages.quantize.orders import Order
 
-STAGED = "staged.gguf"
-IN_SCRATCH = f"{paths.SCRATCH}/*/*"
+# Where a file may lie before it has its final name, in the order that it moves, so that none slips past.
+ON_THE_WAY = (str(paths.SCRATCH), f"{paths.SCRATCH}/*/*", f"{paths.CHECKED}/*")
+
+
+class Written(TypedDict):
+    """The note beside a file that is written, and not yet checked. Its manifest will have the same two first keys."""
+
+    inputs: Inputs
+    tensors: dict[str, str]
+    order: str
+    sha256: str
+    types: dict[str, str]
+    fallbacks: dict[str, str]
+    work: dict[str, int]
+
+
+def entry(kind: str, checksum: str) -> str:
+    return f"{kind} {checksum}"
 
 
 def _entry(file: GgufFile, name: str) -> str:
-    return f"{file.tensors[name].type} {xxhash.xxh3_64_hexdigest(file.data(name).data)}"
+    return entry(file.tensors[name].type, xxhash.xxh3_64_hexdigest(file.data(name).data))
 
 
 def entries(file: GgufFile) -> dict[str, str]:
@@ -30,35 +48,50 @@ def entries(file: GgufFile) -> dict[str, str]:
     return tensors
 
 
-def offer(file: GgufFile, inputs: Inputs) -> dict[str, str]:
-    """Lets other jobs reuse a file that is still in scratch space. Returns its entries."""
-    tensors = entries(file)
+def offer(path: Path, written: Written) -> None:
+    """Lets other jobs use a file that is still in scratch space."""
     # Not flushed, which would wait for the large file's turn at the disk. A reader skips one that is half written.
-    paths.manifest_of(file.path).write_text(json.dumps({"inputs": inputs, "tensors": tensors}))
-    return tensors
+    paths.manifest_of(path).write_text(json.dumps(written))
+
+
+def collect(order: Order, inputs: Inputs, path: Path) -> Written | None:
+    """Moves the file to `path`, if another job has already made it."""
+    order.withdraw()
+    note = paths.manifest_of(order.ready)
+    try:
+        written: Written = files.read_json(note)
+        if (written["order"], written["inputs"]) != (order.digest, inputs):
+            return None
+        order.ready.replace(path)
+        return written
+    except (FileNotFoundError, UserError):
+        return None
+    finally:
+        order.ready.unlink(missing_ok=True)
+        note.unlink(missing_ok=True)
 
 
 class Siblings:
     def __init__(self, base: Path, inputs: Inputs, build: Build) -> None:
         self._files: list[tuple[GgufFile, dict[str, str]]] = []
-        # In the order that a file moves, so that none slips past. Once open, it may move or go.
-        siblings = f"{glob.escape(base.stem)}-*.gguf"
-        for pattern in (f"{IN_SCRATCH}/{STAGED}", f"{IN_SCRATCH}/{siblings}", f"{paths.CHECKED}/*/{siblings}"):
-            for path in glob.glob(pattern):
-                self._consider(Path(path), inputs, build)
-        for file in base.parent.glob(siblings):
-            self._consider(file, inputs, build)
+        for place in (*ON_THE_WAY, glob.escape(str(base.parent))):
+            for path in glob.glob(f"{place}/{glob.escape(base.stem)}-*.gguf"):
+                self._consider(Path(path), inputs, build)  # once open, it may move or go
 
     def _consider(self, path: Path, inputs: Inputs, build: Build) -> None:
         """A file moves a moment before its manifest does. One that is damaged merely has nothing to offer."""
         name = glob.escape(paths.manifest_of(path).name)
-        places = () if path.name == STAGED else (IN_SCRATCH, f"{paths.CHECKED}/*")
-        offered = [Path(found) for place in places for found in glob.glob(f"{place}/{name}")]
+        offered = [Path(found) for place in ON_THE_WAY for found in glob.glob(f"{place}/{name}")]
         for record in (*offered, paths.manifest_of(path)):
             with suppress(OSError, UserError, KeyError, TypeError):
                 if (content := files.read_json(record))["inputs"] == inputs:
                     self._files.append((GgufFile(path, build), content["tensors"]))
                     return
+
+    def release(self, name: str) -> None:
+        for file, _ in self._files:
+            if name in file.tensors:
+                file.release(name)
 
     def offers(self, name: str, kind: str) -> bool:
         return any(held.get(name, "").startswith(f"{kind} ") for _, held in self._files)

@@ -26,7 +26,7 @@ def encode(ggml: Ggml, kind: str, rows: Floats, importance: Floats) -> Bytes:
     """Each weight rounded on its own, as llama-quantize would with this imatrix."""
     out = np.empty((len(rows), ggml.row_bytes(kind, rows.shape[1])), np.uint8)
     rows, importance = np.ascontiguousarray(rows), importance / importance.mean()
-    if kind in encoders.TYPES and encoders.encode(kind, "f32", rows.view(np.uint8), importance, out):
+    if kind in encoders.TYPES and encoders.encode(kind, "f32", rows.view(np.uint8), importance, out, ggml.grid(kind)):
         return out
     return ggml.quantize(kind, rows, importance)
 

@@ -1,6 +1,5 @@
 """Stage: lists the types that a recipe allows each tensor, and refuses at once a recipe that cannot be met."""
 
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypedDict
 
@@ -10,11 +9,11 @@ from ggufmake.llama import forecast
 from ggufmake.llama.build import Build
 from ggufmake.llama.ggml import Ggml
 from ggufmake.llama.gguf_file import EMBEDDING, OUTPUT, GgufFile
-from ggufmake.llama.quantizer import Quantizer
+from ggufmake.llama.gguf_header import ALIGNMENT
+from ggufmake.llama.quantizer import Quantizer, pinned_types
 from ggufmake.manifest import RecipeSettings
 from ggufmake.stages.recipe import grid, speed
 
-ALIGNMENT = 32
 SLOWDOWN = 1.03
 # A recipe's speed is held to that of the nearest of these in size, whose name its file also carries inside.
 PEERS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0")
@@ -31,20 +30,13 @@ class RecipeOptions(TypedDict):
 
 
 def _pinned(base: GgufFile, ggml: Ggml, names: list[str], pins: dict[str, str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for pattern, kind in pins.items():
-        matches = [name for name in names if any(fnmatchcase(name, pattern.lower() + end) for end in ("", ".weight"))]
-        if not matches:
+    found = pinned_types(names, pins)
+    for name, kind in found.items():
+        if (width := base.tensors[name].shape[0]) % ggml.block_size(kind):
             raise UserError(
-                f"The pin {pattern} matches no tensor that can be quantized.",
-                f"Use * for any text. The names look like {', '.join(names[:2])} and {names[-1]}.",
+                f"{name} is {width} wide, and {kind} needs a width that divides by {ggml.block_size(kind)}.",
+                f"Pin it to one of {', '.join(grid.candidates(ggml, width))}.",
             )
-        for name in matches:
-            if (width := base.tensors[name].shape[0]) % ggml.block_size(found.setdefault(name, kind)):
-                raise UserError(
-                    f"{name} is {width} wide, and {kind} needs a width that divides by {ggml.block_size(kind)}.",
-                    f"Pin it to one of {', '.join(grid.candidates(ggml, width))}.",
-                )
     return found
 
 

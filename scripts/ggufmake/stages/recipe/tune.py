@@ -28,8 +28,8 @@ def _choose(source: GgufFile, options: RecipeOptions, costs: allocation.ByTensor
     unmeasured = {name: source.tensors[name].weights for name in sizes if name not in costs and len(sizes[name]) > 1}
     if sum(unmeasured.values()) > MOST_UNMEASURED * sum(source.tensors[name].weights for name in sizes):
         raise UserError(
-            f"A recipe cannot measure {max(unmeasured, key=unmeasured.__getitem__)} or {len(unmeasured) - 1} tensors "
-            "like it, because they are not plain matrices that every token passes through.",
+            f"A recipe cannot measure {max(unmeasured, key=unmeasured.__getitem__)} or any tensor like it "
+            f"({len(unmeasured)} in all), because they are not plain matrices that every token passes through.",
             f"Pin their types. Or: {USE_STOCK}",
         )
     # What was not measured is taken to matter as much, weight for weight, as the most sensitive tensor that was.
@@ -79,7 +79,7 @@ def run(
     )
     draft = Draft(checkpoints, source, {name: types[name] for name in types if name in costs})
     if draft.done:
-        console.say(f"Resuming {output.name}: {len(draft.done)} tensors are already rounded.")
+        console.say(f"Resuming {output.name}: {console.counted(len(draft.done), 'tensor')} already rounded.")
 
     with tempfile.TemporaryDirectory() as scratch:
         network, batches = calibration.load(build, snapshot, adapter, base, corpus, Path(scratch))
