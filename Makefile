@@ -7,7 +7,7 @@ TORCH := $(shell grep '^torch==' envs/requirements.txt)
 .PHONY: all setup test test-cluster lint bench pin
 
 all: setup
-	$(BIN)/snakemake
+	@$(BIN)/snakemake
 
 setup: .venv/installed
 
@@ -15,12 +15,13 @@ setup: .venv/installed
 	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11, 4))' 2>/dev/null || { \
 		echo "ggufmake needs Python 3.11.4 or newer. Get one with \`uv python install 3.12\`, from conda-forge, or"; \
 		echo "on Ubuntu 22.04 from the deadsnakes PPA. Then run: make PYTHON=python3.12"; exit 1; }
+	@echo "Setting up .venv" >&2
 	@test -x $(BIN)/pip || "$(PYTHON)" -m venv .venv || { \
 		echo "On Debian or Ubuntu, install Python's venv module: sudo apt install python3-venv"; exit 1; }
 	@# Plain pip takes 3 GB of CUDA with torch on Linux. uv knows where the CPU build is, if pip does not.
 	@test "$$(uname)" != Linux || $(BIN)/pip install --quiet '$(TORCH)+cpu' -c envs/requirements.txt 2>/dev/null || { \
 		$(BIN)/pip install --quiet uv && $(BIN)/uv pip install --python .venv --torch-backend cpu '$(TORCH)'; } || true
-	$(BIN)/pip install --quiet --constraint envs/requirements.txt --editable '.[dev]'
+	@$(BIN)/pip install --quiet --constraint envs/requirements.txt --editable '.[dev]'
 	@touch $@
 
 test: setup

@@ -6,7 +6,7 @@ from ggufmake.driver.snakemake_internals import Workflow
 
 this_run = Workflow(workflow)
 plan = hooks.begin(this_run)
-sizing = Sizing(this_run)
+sizing = Sizing(this_run, plan.config.build)
 JOB = job_command(this_run.uses_conda)
 
 
@@ -35,15 +35,3 @@ include: "rules/evaluate.smk"
 include: "rules/report.smk"
 include: "rules/publish.smk"
 include: "rules/misspelt_targets.smk"
-
-
-onstart:
-    hooks.check_disk(plan, this_run)
-
-
-onsuccess:
-    hooks.report(plan, this_run)
-
-
-onerror:
-    hooks.report_failures(this_run)

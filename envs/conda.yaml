@@ -25,6 +25,7 @@ dependencies:
       - pycparser>=2.22
       - pydantic>=2.10,<3
       - pyyaml>=6
+      - rich>=14
       - safetensors>=0.8
       - scipy>=1.13
       - sentencepiece>=0.2

@@ -7,7 +7,6 @@ HISTORIES=20 in the environment tries more seeds.
 import json
 import os
 import random
-import re
 import shutil
 import signal
 import time
@@ -18,7 +17,7 @@ import pytest
 
 import tiny_models
 from ggufmake import files
-from workfolder import WorkFolder
+from workfolder import WorkFolder, steps_in
 
 QUANTS = ["q4_k_m", "q5_0"]
 MADE_BY = {"convert": "gguf/m.gguf", "imatrix": "imatrix/m.imatrix.gguf"}
@@ -98,7 +97,7 @@ class User:
         self.random.choice([self.train, self.edit_the_text, self.edit_the_text])()
         process, jobs = self.work.start(start_new_session=True), self.random.randint(1, 6)
         while jobs and (line := process.stdout.readline()):
-            jobs -= "rule " in line
+            jobs -= line.startswith("done")
         time.sleep(self.random.uniform(0, 0.5))
         with suppress(ProcessLookupError):
             os.killpg(process.pid, self.random.choice([signal.SIGKILL, signal.SIGTERM]))
@@ -131,9 +130,8 @@ def fresh_build(tmp_path_factory, weights):
     return build
 
 
-def steps_in(output):
-    jobs = re.findall(r"^(?:local)?rule (\w+):\n(?:  .*\n)*?    wildcards: model=m(?:, quant=(\w+))?", output, re.M)
-    return {f"{rule} {quant}".strip() for rule, quant in jobs}
+def steps_of_the_model(output):
+    return {step.replace(" m", "", 1) for step in steps_in(output)}
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HISTORIES", 1))))
@@ -145,7 +143,7 @@ def test_a_run_gives_a_fresh_builds_bytes_and_reruns_nothing_that_is_right(seed,
             action(user)
         expected, stats = fresh_build(user.checkpoint, user.text)
         already_right = {step for step, digest in user.whole_files().items() if digest == expected[step]}
-        ran = steps_in(user.work.make())
+        ran = steps_of_the_model(user.work.make())
         history.append(f"a run of {sorted(ran)}")
         assert user.whole_files() == expected and len(expected) == len(MADE_BY), history
         assert (user.work / "models/reports/m/q5_0.stats.json").read_text() == stats, history

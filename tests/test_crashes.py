@@ -130,13 +130,11 @@ def test_a_kill_between_two_renames_loses_no_work(built):
     built.make("verify", "models/gguf/tiny.gguf")
 
 
-@pytest.mark.parametrize("lines", [0, 12, 40])
+@pytest.mark.parametrize("lines", [0, 3])
 def test_a_run_outlives_the_reader_of_its_output(built, lines):
     process = built.start("models/reports/tiny/q8_0.summary.txt")
     for _ in range(lines + 1):
         process.stdout.readline()
     process.stdout.close()
-    status = process.wait(timeout=120)
-    assert (built / "models/reports/tiny/q8_0.summary.txt").exists() == (status == 0)
-    assert status == 0 or not lines
+    assert process.wait(timeout=120) == 0 and (built / "models/reports/tiny/q8_0.summary.txt").exists()
     assert "Waiting" not in built.make()

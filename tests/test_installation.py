@@ -27,7 +27,7 @@ def test_a_wheel_runs_the_job_with_no_config_among_awkward_paths(tmp_path):
     name = '私の "model" it\'s; $(touch x) v1.5'
     source = tiny_models.llama(tmp_path / "{a} source" / name, width=320)
 
-    output = work.make("quantize", source, "Q4_K_M", "-j2", program=[home / "bin/ggufmake"])
+    output = work.make("quantize", source, "Q4_K_M", "-j2", "--verbose", program=[home / "bin/ggufmake"])
     assert str(home) in output and f"models/gguf/{name}-q4_k_m.gguf:" in output
     assert "fell back" in output and "tokens at" in output
     assert "q4_K needs a width that divides by 256" in (work / f"models/reports/{name}/q4_k_m.stats.txt").read_text()

@@ -7,7 +7,7 @@ import pytest
 
 import tiny_models
 from imatrices import write_imatrix
-from workfolder import WorkFolder, rules_in
+from workfolder import WorkFolder, rules_in, steps_in
 
 AFTER_QUANTIZE = {"stats", "smoke", "summarize_model"}
 FROM_CONVERT = {"convert", "quantize", *AFTER_QUANTIZE}
@@ -44,7 +44,7 @@ def test_a_new_type_builds_only_that_type(built):
     built.configure(quants=["q4_k_m", "Q8_0"])
     output = built.make()
     assert rules_in(output) == {"quantize", *AFTER_QUANTIZE}
-    assert "quant=q4_k_m" not in output
+    assert not [step for step in steps_in(output) if "q4_k_m" in step]
     assert built.dates().items() > before.items()
 
 

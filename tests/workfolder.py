@@ -96,6 +96,11 @@ class WorkFolder:
 
 
 def rules_in(output):
-    """The rules of the jobs that a run printed, without the one that only gathers."""
-    names = set(re.findall(r"^(?:local)?rule (\w+):", output, re.MULTILINE))
-    return names - {"all"}
+    return {step.split()[0] for step in steps_in(output)}
+
+
+def steps_in(output):
+    """The steps that a run has ended or that a dry run lists, each as its rule and its wildcards."""
+    ended = re.findall(r"^(?:done    |failed  )(.*?) \(", output, re.MULTILINE)
+    listed = "".join(re.findall(r"^Would run .*\n((?:  .*\n)*)", output, re.MULTILINE))
+    return {*ended, *re.findall(r"^  (.*?)  ", listed, re.MULTILINE)}

@@ -10,3 +10,5 @@ rerun-incomplete: true
 # One broken model does not stop the others.
 keep-going: true
 scheduler: greedy
+# A line for each step. --verbose gives Snakemake's own output.
+logger: [ggufmake]

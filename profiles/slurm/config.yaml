@@ -17,3 +17,4 @@ nolock: true
 rerun-incomplete: true
 keep-going: true
 scheduler: greedy
+logger: [ggufmake]

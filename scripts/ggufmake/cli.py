@@ -36,7 +36,8 @@ def commands() -> None:
     models/publish/MODEL/SHA256SUMS   a folder that is ready to ship
     test_llama_cpp                    llama.cpp's own quantization tests
 
-    Common options are -n (dry run), -j CORES and --configfile FILE. `snakemake --help` lists them all.
+    The paths of the files go to standard output. Common options are -n (what would be made, and why), -j CORES,
+    --configfile FILE, --json and --verbose (Snakemake's own output). `snakemake --help` lists the others.
     """
 
 

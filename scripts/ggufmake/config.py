@@ -330,6 +330,7 @@ class Config(Section):
     sets: dict[SetName, Words] = {}
     quants: Words = Field(["q5_k_m"], min_length=1)
     fast_encoders: bool = True
+    small_disk: bool = False
     llama_cpp: LlamaCpp = LlamaCpp()
     evaluation: Evaluation = Evaluation()
     split_size: Size = Field(ByteSize(48 * 10**9), ge=10**6)

@@ -7,6 +7,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parent
 # A wheel carries the workflow inside the package; a checkout has it at the top.
 WORKFLOW = PACKAGE / "workflow" if (PACKAGE / "workflow").is_dir() else PACKAGE.parent.parent
+SNAKEFILE = WORKFLOW / "Snakefile"
 
 ROOT = Path("models")
 HUB = ROOT / "hf"
@@ -65,6 +66,20 @@ REPORT_DATA = "models/reports/{model}/index.json"
 REPORT_TEXT = "models/reports/{model}/index.txt"
 PUBLISH = "models/publish/{model}"
 PUBLISH_CHECKSUMS = "models/publish/{model}/SHA256SUMS"
+
+ROOT_VARIABLE = "GGUFMAKE_MODELS"
+
+
+def move_root(root: Path) -> None:
+    """Puts every work path under another folder than models, as the prefix of a Snakemake module asks."""
+    old = ROOT
+    for name, value in list(globals().items()):
+        if name.isupper() and isinstance(value, str | Path) and Path(value).is_relative_to(old):
+            globals()[name] = type(value)(root / Path(value).relative_to(old))
+
+
+if ROOT_VARIABLE in os.environ:  # in the job of such a module
+    move_root(Path(os.environ[ROOT_VARIABLE]))
 
 SPLIT_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.(?i:gguf)$)")
 

@@ -63,7 +63,7 @@ def test_a_batch_survives_a_broken_model_a_cancelled_job_and_too_little_memory(w
     assert len(local.digests()) == 8 and work.digests() == local.digests(), output
     table = output[output.rindex("\n\nbuilt ") :]
     assert status == 1 and table.count("built ") == 8
-    assert re.findall("failed  (.*)", table) == ["convert broken"] and BROKEN_TENSOR in table
+    assert re.findall(r"(.*) failed\. Its log", table) == ["convert broken"] and BROKEN_TENSOR in table
     assert all((work / f"models/reports/{model}/summary.txt").exists() for model in ("first", "second"))
 
     jobs = slurm_jobs()

@@ -37,13 +37,11 @@ def _intermediates(sources: set[Path]) -> Iterator[Path]:
 @click.command()
 @options.config_files
 @options.dry_run
-def clean(config_files: tuple[Path, ...], dry_run: bool) -> None:
+@options.as_json
+def clean(config_files: tuple[Path, ...], dry_run: bool, as_json: bool) -> None:
     """Free what can be fetched or computed again. Finished files stay, and stay fresh."""
     sources = _source_folders(configuring.load(config_files))
-    if not paths.ROOT.is_dir():
-        console.say("There is nothing to clean here.")
-        return
-    if not dry_run:
+    if not dry_run and paths.ROOT.is_dir():
         hooks.take_folder()
     doomed = list(_intermediates(sources))
     freed = sum(files.disk_used(path, set(), sole_links=True) for path in doomed)
@@ -51,4 +49,9 @@ def clean(config_files: tuple[Path, ...], dry_run: bool) -> None:
         console.say(f"{'Would remove' if dry_run else 'Removing'} {path}")
         if not dry_run:
             files.remove(path)
-    console.say(f"{'That would free' if dry_run else 'Freed'} {console.size(freed)}.")
+    if as_json:
+        console.print_json({"files": doomed, "bytes": freed, "removed": not dry_run})
+    elif paths.ROOT.is_dir():
+        console.say(f"{'That would free' if dry_run else 'Freed'} {console.size(freed)}.")
+    else:
+        console.say("There is nothing to clean here.")

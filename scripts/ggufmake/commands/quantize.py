@@ -1,12 +1,13 @@
 import itertools
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ggufmake import paths
+from ggufmake import paths, results
 from ggufmake.commands import options, unconfigured
-from ggufmake.driver import launch
+from ggufmake.driver import ending, launch
 from ggufmake.errors import UserError
 
 IMATRIX_SUFFIXES = (".gguf", ".dat", ".imatrix")
@@ -33,8 +34,12 @@ class _Command(click.Command):
 @click.option("--adapter", metavar="SOURCE", help="A PEFT LoRA to merge in. The files are named after it.")
 @click.option("--merge/--no-merge", default=True, help="With --no-merge, the adapter becomes a GGUF of its own.")
 @click.option("--report", is_flag=True, help="Measure the files too, and say which one to use.")
+@click.option("--small-disk", is_flag=True, help="Delete the download and the unquantized file once they have served.")
+@options.as_json
 @options.passed_on
-def quantize(imatrix: str | None, report: bool, passed: tuple[str, ...], **given: Any) -> None:
+def quantize(
+    imatrix: str | None, report: bool, small_disk: bool, as_json: bool, passed: tuple[str, ...], **given: Any
+) -> None:
     """Build and try a Hub model, a folder or an adapter, with no config. Any other option goes to Snakemake.
 
     A TYPE is one of llama.cpp's, as q4_k_m, a variant, as q4_k_l, or a set: usual, static, full or large_heads.
@@ -44,9 +49,14 @@ def quantize(imatrix: str | None, report: bool, passed: tuple[str, ...], **given
         raise UserError("Name a source.", "For example: ggufmake quantize HuggingFaceTB/SmolLM2-135M-Instruct q4_k_m")
     (source, *types), rest = words, list(passed[len(words) :])
     request = unconfigured.Request(source, types, imatrix=imatrix == "true" or imatrix or False, **given)
-    chosen = unconfigured.choose(request, launch.config_files(rest), {} if report else None)
+    overrides = {"small_disk": True} if small_disk else {} if report else None
+    chosen = unconfigured.choose(request, launch.config_files(rest), overrides)
     if chosen.is_configured:
         targets = [paths.QUANT_SUMMARY.format(model=chosen.name, quant=quant) for quant in chosen.quants]
     else:
         targets = [pattern.format(model=chosen.name) for pattern in (paths.SUMMARY, *[paths.REPORT] * report)]
+    made = ending.products(chosen.settings, chosen.name, chosen.quants)
+    ending.answer.as_json = as_json
+    ending.answer.files = lambda: made + [paths.REPORT.format(model=chosen.name)] * report
+    ending.answer.description = lambda: asdict(results.gather(chosen.name, chosen.quants, made, report))
     launch.become_snakemake([*rest, *launch.options(chosen.config_files, None), "--", *targets])

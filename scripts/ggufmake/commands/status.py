@@ -13,6 +13,7 @@ from ggufmake import config, console, files, paths, records
 from ggufmake.commands import options
 from ggufmake.driver import configuring, launch
 from ggufmake.driver.freshness import Freshness
+from ggufmake.driver.sizing import size_of
 from ggufmake.driver.step import Step
 from ggufmake.errors import UserError
 
@@ -42,7 +43,7 @@ def _targets(settings: config.Config, model: str, is_configured: bool) -> Iterat
     entry, configured = settings.models[model], settings.quants_of(model)
     names = {path.stem.removeprefix(f"{model}-") for path in paths.GGUF.glob("*.gguf")}
     quants = [*configured, *sorted(name for name in names if name.lower() in (*settings.types.files, *entry.recipes))]
-    patterns = [(paths.BASE, "", entry.by_default)]
+    patterns = [(paths.BASE, "", entry.by_default and not settings.small_disk)]
     patterns += [(paths.QUANT, quant, entry.by_default and quant in configured) for quant in dict.fromkeys(quants)]
     patterns += [(paths.LORA, "", False)] if entry.adapter and not entry.adapter.merge else []
     patterns += [(paths.CORPUS, "", False), (paths.IMATRIX, "", False)]
@@ -65,17 +66,18 @@ def _state(path: str, freshness: Freshness, failures: dict[Step, str]) -> str:
     return f"{state}; the last attempt failed" if any(path in step.outputs for step in failures) else state
 
 
-def _disk_table() -> str:
+def _disk_used() -> dict[str, int]:
     seen: set[tuple[int, int]] = set()
     folders = sorted(path for path in paths.ROOT.glob("*") if path.is_dir())
     usage = {str(folder): files.disk_used(folder, seen) for folder in folders}
     usage |= {"total": sum(usage.values()), f"shared cache, {paths.cache()}": files.disk_used(paths.cache(), seen)}
-    return tabulate([[name, console.size(size)] for name, size in usage.items() if size], ["folder", "disk"])
+    return {name: size for name, size in usage.items() if size}
 
 
 @click.command(context_settings=options.PASSING_ON, options_metavar="[--configfile FILE]")
+@options.as_json
 @options.passed_on
-def status(passed: tuple[str, ...]) -> None:
+def status(as_json: bool, passed: tuple[str, ...]) -> None:
     """Show what exists, what is stale or has failed and why, and the disk used."""
     config_files = launch.config_files(list(passed))
     configured = configuring.load(config_files)
@@ -92,8 +94,13 @@ def status(passed: tuple[str, ...]) -> None:
     failures = freshness.failures()
     states = {Path(path): _state(path, freshness, failures) for path, has_row in targets.items() if has_row}
     states |= {path: "not in the config" for path in sorted(paths.GGUF.glob("*.gguf")) if path not in states}
+    if as_json:
+        listed = [{"path": path, "size": size_of(path) or None, "state": state} for path, state in states.items()]
+        failed = [{"step": step.title, "cause": cause} for step, cause in failures.items()]
+        console.print_json({"files": listed, "failures": failed, "disk": _disk_used()})
+        return
     rows = [[path, console.size(path.stat().st_size) if path.exists() else "", state] for path, state in states.items()]
     print(console.inert(tabulate(rows, ["file", "size", "state"])))
     for step, cause in failures.items():
         print(console.inert(f"\nfailed  {step.title}\n{textwrap.indent(cause, ' ' * 8)}"))
-    print(f"\n{_disk_table()}")
+    print("\n" + tabulate([[name, console.size(size)] for name, size in _disk_used().items()], ["folder", "disk"]))

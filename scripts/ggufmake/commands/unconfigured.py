@@ -42,6 +42,7 @@ class Chosen:
     name: str
     quants: list[str]
     config_files: tuple[Path, ...]
+    settings: configuring.RunConfig
     is_configured: bool
 
 
@@ -56,7 +57,7 @@ def model_named(word: str, config_files: Sequence[Path], types: Sequence[str] = 
         return choose(Request(word, types), config_files)
     settings = configuring.load(config_files)
     quants = settings.spelt_out(types, settings.entry(word).recipes) or settings.quants_of(word)
-    return Chosen(word, quants, tuple(config_files), is_configured=True)
+    return Chosen(word, quants, tuple(config_files), settings, is_configured=True)
 
 
 def choose(request: Request, config_files: Sequence[Path], overrides: dict[str, Any] | None = None) -> Chosen:
@@ -72,7 +73,7 @@ def choose(request: Request, config_files: Sequence[Path], overrides: dict[str, 
         _refuse_contradicting(name, own, request, config.validated(config.ModelEntry, given, COMMAND_LINE))
         quants = [*folder.spelt_out(request.types, own.recipes), *recipes] or folder.quants_of(name)
         if not recipes and overrides is None:
-            return Chosen(name, quants, tuple(config_files), is_configured=True)
+            return Chosen(name, quants, tuple(config_files), folder, is_configured=True)
         given = _as_written(settings["models"][name])
         recipes = (given.get("recipes") or {}) | recipes
     else:
@@ -84,7 +85,7 @@ def choose(request: Request, config_files: Sequence[Path], overrides: dict[str, 
     checked = configuring.validated(alone, COMMAND_LINE)
     if not own:
         _refuse_replacing(name, checked, list(configured), bool(settings))
-    return Chosen(name, checked.quants, (launch.stored(alone),), is_configured=False)
+    return Chosen(name, checked.quants, (launch.stored(alone),), checked, is_configured=False)
 
 
 def _as_written(entry: Any) -> dict[str, Any]:

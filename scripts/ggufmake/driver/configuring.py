@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ggufmake import config
+from ggufmake.errors import near
 from ggufmake.llama import abilities, checkout
 from ggufmake.llama.build import Build
 
@@ -44,3 +45,9 @@ def load(
     given = config.in_force(config_files)
     where = ", ".join(map(str, given)) or "the command line"
     return validated(config.merged(given) | dict(overrides or {}), where, joins_a_run)
+
+
+def of_module(settings: Mapping[str, Any], joins_a_run: bool) -> RunConfig:
+    """A workflow often hands a module its whole config, so a key that is near none of ours is left to it."""
+    ours = {key: value for key, value in settings.items() if near(str(key), config.Config.model_fields)}
+    return validated({key.lower(): value for key, value in ours.items()}, "the module's", joins_a_run)

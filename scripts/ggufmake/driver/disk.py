@@ -1,7 +1,9 @@
-"""Says at the start if a run cannot fit on the disk."""
+"""Estimates the disk that a run needs, and says at its start if it cannot fit."""
 
+import enum
 import shutil
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ggufmake import console, files, paths
 from ggufmake.driver.configuring import RunConfig
+from ggufmake.driver.freeing import CONVERTING_RULES
 from ggufmake.driver.sizing import size_of
 from ggufmake.driver.step import Step
 from ggufmake.errors import UserError
@@ -35,21 +38,36 @@ UNKNOWN_TYPE_BITS = 8.5
 K_BLOCK = 256
 # What the types up to each number of bits come to, where a width that K_BLOCK does not divide makes them fall back.
 FALLBACK_BITS = {4.5: 4.8, 5.0: 6.0, 6.0: 6.6, 8.5: 8.5}
+BROKEN = (UserError, OSError, AttributeError)
+# These read the source's weights after the conversion.
+LATER_READERS = {"convert_adapter", "sensitivity", "tune"}
 
 
-class _FileSizes:
-    """The sizes of one model's files. A `close` estimate may ask the Hub and llama-quantize. A rough one is high."""
+class Care(enum.Enum):
+    HIGH = "errs on the high side"
+    QUICK = "is near, and writes and compiles nothing"
+    CLOSE = "may fetch config.json, and ask llama-quantize"
 
-    def __init__(self, config: RunConfig, name: str, rules: set[str], close: bool) -> None:
-        self._config, self._entry, self._rules, self._close = config, config.models[name], rules, close
+
+class FileSizes:
+    """The sizes of one model's files."""
+
+    def __init__(self, config: RunConfig, name: str, rules: set[str], care: Care) -> None:
+        self._config, self._entry, self._care = config, config.models[name], care
+        self._rules = rules = {"convert" if rule in CONVERTING_RULES else rule for rule in rules}
         self._name, self._base = name, Path(paths.BASE.format(model=name))
         self._folder, self.weights, self.to_download = Path(self._entry.source), size_of(self._base), 0
         self._commit: Commit | None = None
+        self.downloaded = 0  # what deleting its download would free
         if not self._entry.is_folder and rules & {"resolve_revision", "download", "convert"}:
             self._list_commit(Path(paths.REVISION.format(model=name)))
+        elif self._entry.is_gguf and "convert" in rules:
+            self.weights = sum(map(size_of, paths.parts_of(self._folder)))
         elif self._entry.is_folder and "convert" in rules:
             names = selection.weight_files(selection.list_folder(self._folder), self._folder)
             self.weights = sum(size_of(self._folder / name) for name in names)
+        elif not self._entry.is_folder and (snapshot := Path(paths.SNAPSHOT.format(model=name))).exists():
+            self._folder = Path(files.read_json(snapshot)["folder"])
 
     def _list_commit(self, record: Path) -> None:
         from ggufmake.hub import repository
@@ -62,16 +80,18 @@ class _FileSizes:
         self._folder = paths.snapshot_folder(commit.source, commit.commit)
         sizes = {name: commit.files[name]["size"] or 0 for name in selection.weight_files(commit.files, None)}
         self.weights = sum(sizes.values())
-        for name, size in sizes.items() if "download" in self._rules else ():
+        for name, size in sizes.items():
             cached = repository.cached(commit, name)
-            is_linkable = cached and cached.stat().st_dev == paths.WORK.stat().st_dev
-            self.to_download += 0 if is_linkable or (self._folder / name).exists() else size
+            is_linkable = cached and cached.stat().st_dev == _nearest_folder(paths.WORK).stat().st_dev
+            if not is_linkable:
+                self.downloaded += size
+                self.to_download += size if "download" in self._rules and not (self._folder / name).exists() else 0
 
     @cached_property
     def _shape(self) -> dict[str, Any]:
         """The text model's part of config.json, if that can be had."""
         with suppress(OSError, UserError, KeyError, TypeError):
-            if self._commit and self._close:
+            if self._commit and self._care is Care.CLOSE:
                 from ggufmake.hub import repository
 
                 repository.fetch(self._commit, ["config.json"], self._folder)
@@ -90,9 +110,9 @@ class _FileSizes:
         start = variant.start if variant else quant
         bits = ROUGH_BITS.get(start, UNKNOWN_TYPE_BITS)
         most_bits = max(ROUGH_BITS.get(kind, 0) for kind in variant.types) if variant else bits
-        if not self._close:
+        if self._care is Care.HIGH:
             return self.weights / 2 * max(most_bits, 9)
-        if "convert" not in self._rules and not variant:
+        if self._care is Care.CLOSE and "convert" not in self._rules and not variant:
             from ggufmake.llama import forecast
 
             return forecast.size(self._config.build, self._base, quant, self._config.uses_imatrix(self._name, quant))
@@ -113,14 +133,14 @@ class _FileSizes:
         return 4.0 * self._entry.calibration_tokens * self._width * (layers + 2) if layers else self.weights
 
 
-def _sizes(config: RunConfig, model: _FileSizes, step: Step) -> tuple[str, float, float]:
+def _sizes(config: RunConfig, model: FileSizes, step: Step) -> tuple[str, float, float]:
     """The kind and size of what a step leaves, and the scratch space that it takes besides."""
     entry, quant = config.models[step.wildcards["model"]], step.wildcards.get("quant", "").lower()
     merged = model.weights if entry.adapter and entry.adapter.merge else 0
     match step.rule:
         case "download":
             return "downloads", model.to_download, 0
-        case "convert":
+        case "convert" | "import_gguf":
             return "unquantized files", model.weights + min(SMALL_FILES_SHARE * model.weights, MOST_SMALL_FILES), merged
         case "quantize":
             return "quantized files", (size := model.quantized(quant)), config.fast_encoders * size
@@ -136,41 +156,76 @@ def _sizes(config: RunConfig, model: _FileSizes, step: Step) -> tuple[str, float
     return "measurements", 0, 0
 
 
+def _nearest_folder(path: Path) -> Path:
+    """On the disk where the path will be."""
+    return next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+
+
 def _llama_cpp(config: RunConfig) -> float:
     """What a first run adds to the cache, if that shares the disk."""
-    cache = next(folder for folder in (paths.cache(), *paths.cache().parents) if folder.exists())
-    if cache.stat().st_dev != paths.WORK.stat().st_dev or config.build.folder.exists():
+    cache, work = (_nearest_folder(folder).stat().st_dev for folder in (paths.cache(), paths.WORK))
+    if cache != work or config.build.folder.exists():
         return 0
     return LLAMA_CPP_BUILD + (0 if config.build.tree.is_cached else LLAMA_CPP_SOURCE)
 
 
-def _needs(config: RunConfig, steps: list[Step], overlapping: int, close: bool) -> Counter[str]:
-    needs: Counter[str] = Counter({"llama.cpp": int(_llama_cpp(config))})
-    by_model: dict[str, list[Step]] = {}
-    scratch: list[float] = []
-    for step in steps:
-        if step.model:
-            by_model.setdefault(step.model, []).append(step)
-    for name, pending in by_model.items():
-        # A broken model's own job will say what is wrong, while the other models go on.
-        with suppress(UserError, OSError, AttributeError):
-            model = _FileSizes(config, name, {step.rule for step in pending}, close)
-            for step in pending:
-                kind, size, besides = _sizes(config, model, step)
+class Estimate:
+    """`sizes` are what each step leaves. `needs` add up to the run's peak, by kind."""
+
+    def __init__(self, config: RunConfig, steps: list[Step], overlapping: int, care: Care) -> None:
+        self._config, self._care = config, care
+        self.models: dict[str, FileSizes] = {}
+        self.sizes = {step: 0 for step in steps if not step.model}
+        self.needs: Counter[str] = Counter({"llama.cpp": int(_llama_cpp(config))})
+        by_model: dict[str, list[Step]] = {}
+        for step in (step for step in steps if step.model):
+            by_model.setdefault(step.wildcards["model"], []).append(step)
+        with ThreadPoolExecutor(8) as pool:  # each may ask the Hub
+            list(pool.map(self._find_sizes, by_model, by_model.values()))
+        self._scratch: list[float] = []
+        freed = sum(self._add(name, by_model[name], overlapping) for name in sorted(self.models))
+        self.needs["scratch space"] = int(sum(sorted(self._scratch)[-overlapping:]))
+        self.needs["downloads that are freed on the way"] = -freed
+
+    def _find_sizes(self, name: str, steps: list[Step]) -> None:
+        """A broken model's own job will say what is wrong, while the other models go on."""
+        with suppress(*BROKEN):
+            self.models[name] = FileSizes(self._config, name, {step.rule for step in steps}, self._care)
+
+    def _add(self, name: str, steps: list[Step], overlapping: int) -> int:
+        """Returns how much of the model's later files can take the place of its download."""
+        model, later, later_scratch = self.models[name], 0, list[float]()
+        with suppress(*BROKEN):
+            for step in steps:
+                kind, size, besides = _sizes(self._config, model, step)
                 old = size_of(step.outputs[0])  # it stays until its successor has passed the checks
-                needs[kind] += int(max(0, size - old))
-                scratch.append(min(size, old) + besides)
-    needs["scratch space"] = int(sum(sorted(scratch)[-overlapping:]))
-    return needs
+                self.sizes[step], growth = int(size), int(max(0, size - old))
+                self.needs[kind] += growth
+                self._scratch.append(min(size, old) + besides)
+                if step.rule not in ("download", *CONVERTING_RULES):
+                    later += growth
+                    later_scratch.append(self._scratch[-1])
+        rules = {step.rule for step in steps}
+        if not self._config.small_disk or rules & LATER_READERS or rules.isdisjoint(CONVERTING_RULES):
+            return 0
+        # Beside other models, its scratch space may not be among that which was counted.
+        later += int(sum(sorted(later_scratch)[-overlapping:])) if len(self.models) == 1 else 0
+        return min(later, model.downloaded)
+
+
+def free() -> int:
+    return shutil.disk_usage(_nearest_folder(paths.ROOT)).free
 
 
 def require_space(config: RunConfig, steps: list[Step], overlapping: int) -> None:
-    free = shutil.disk_usage(paths.ROOT).free
-    for close in (False, True):
-        if (needs := _needs(config, steps, overlapping, close)).total() <= free:
+    for care in (Care.HIGH, Care.CLOSE):
+        if (needs := Estimate(config, steps, overlapping, care).needs).total() <= free():
             return
-    parts = ", ".join(f"{console.size(size)} of {kind}" for kind, size in needs.items() if size)
+    parts = ", ".join(
+        f"{'less ' * (size < 0)}{console.size(abs(size))} of {kind}" for kind, size in needs.items() if size
+    )
+    freeing = "" if config.small_disk else " set `small_disk: true` (or pass --small-disk to quantize),"
     raise UserError(
-        f"This run needs about {console.size(needs.total())} ({parts}), and the disk has {console.size(free)} free.",
-        "Free some space, ask for fewer files, or make `models` a link to a folder on a larger disk.",
+        f"This run needs about {console.size(needs.total())} ({parts}), and the disk has {console.size(free())} free.",
+        f"Free some space, ask for fewer files,{freeing} or make `models` a link to a folder on a larger disk.",
     )

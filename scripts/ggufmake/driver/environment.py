@@ -3,6 +3,7 @@
 import shlex
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 from ggufmake import files, paths
 
@@ -19,4 +20,5 @@ def job_command(uses_conda: bool) -> str:
             (folder / "ggufmake").symlink_to(paths.PACKAGE)
         python = f'PYTHONPATH={shlex.quote(str(folder))} "$CONDA_PREFIX/bin/python"'
     # -P keeps the work folder, which may be a model's own, off Python's import path.
-    return f"PYTHONHASHSEED=0 {python} -P -m ggufmake.driver.job"
+    root = "" if Path("models") == paths.ROOT else f"{paths.ROOT_VARIABLE}={shlex.quote(str(paths.ROOT))} "
+    return f"{root}PYTHONHASHSEED=0 {python} -P -m ggufmake.driver.job"

@@ -23,6 +23,7 @@ from ggufmake.text import texts
 
 # To ask for one of these is to ask for the files that it covers.
 GATHERING_RULES = ("summarize_model", "summarize_file", "report", "publish")
+CONDITION = "if its inputs come out differently, as "
 SETTING_NAMES = {
     "settings": "model's settings", "llama_cpp": "llama.cpp", "location": "text", "tokens": "calibration tokens",
 }  # fmt: skip
@@ -82,6 +83,16 @@ class Freshness:
                 affected.add(later)
                 self._verdicts.pop(later, None)
         self.pending = self._plan()
+
+    def served(self) -> Iterator[tuple[Step, str]]:
+        """The files that this run has made or read, that nobody asked for, and that no step can still need."""
+        unsettled = set(self.pending)
+        for step in self._steps:  # a file that is made again may come out differently
+            if step not in self._finished and not unsettled.isdisjoint(self._before(step)):
+                unsettled.add(step)
+        needed = {path for step in unsettled for path in (*step.inputs, *step.means, *step.outputs)}
+        used = {path for step in self._finished for path in (*step.inputs, *step.means, *step.outputs)}
+        return ((self._makers[path], path) for path in sorted(used - needed - {*self._asked}))
 
     def why_stale(self, path: str) -> str | None:
         step = self._makers[path]

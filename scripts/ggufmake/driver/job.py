@@ -26,11 +26,13 @@ from typing import Any, NoReturn
 from ggufmake import console, digests, files, paths
 from ggufmake.driver.step import Step
 from ggufmake.errors import ERROR_PREFIX, UserError
+from ggufmake.llama import gpu
 from ggufmake.llama.build import Build
 from ggufmake.source.snapshot import WAIT_FOR_WRITER
 
 RUN_VARIABLE = "GGUFMAKE_RUN"
 EXPLAINED, STOPPED = 3, 4
+WAS_STOPPED = "It was stopped."
 
 stopping = threading.Event()
 
@@ -85,6 +87,11 @@ class Watch:
                 raise UserError(f"{path} changed while it was being read.", WAIT_FOR_WRITER)
 
 
+def log_failure(cause: object) -> None:
+    """The run prints it at its end."""
+    print(f"\n{ERROR_PREFIX}{cause}\n", file=sys.stderr, flush=True)
+
+
 def work(name: str, arguments: list[str], step: Step, watch: Watch, staged: Path) -> int:
     module, _, function = name.partition(":")
     arguments = [str(staged / Path(word).name) if word in step.outputs else word for word in arguments]
@@ -97,12 +104,12 @@ def work(name: str, arguments: list[str], step: Step, watch: Watch, staged: Path
     except KeyboardInterrupt:
         return STOPPED
     except UserError as error:
-        console.say(f"\n{ERROR_PREFIX}{error}\n")
+        log_failure(error)
         return EXPLAINED
     except BaseException as error:
         traceback.print_exc()
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            console.say(f"\n{ERROR_PREFIX}The disk is full ({error}).\nFree some space and run the command again.\n")
+            log_failure(f"The disk is full ({error}).\nFree some space and run the command again.")
             return EXPLAINED
         return 1
     return 0
@@ -129,7 +136,7 @@ def stop_if_orphaned(*_: object) -> None:
 def cause_in(log: Path) -> str:
     """The last error that a job reported."""
     text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
-    return text.rpartition(ERROR_PREFIX)[2].strip() if ERROR_PREFIX in text else "It was stopped."
+    return text.rpartition(ERROR_PREFIX)[2].strip() if ERROR_PREFIX in text else WAS_STOPPED
 
 
 def explain(status: int, log: Path, watch: Watch) -> None:
@@ -148,32 +155,50 @@ def explain(status: int, log: Path, watch: Watch) -> None:
     except UserError as error:  # a half-written input can fail in any way
         cause = str(error)
     if cause != cause_in(log):
-        console.say(f"\n{ERROR_PREFIX}{cause}\n")
+        log_failure(cause)
+
+
+def needs_a_fresh_process(step: Step) -> bool:
+    """A GPU's driver may not work in a child that was only forked, and on macOS no system framework need."""
+    build = step.arguments.get("llama_cpp")
+    return sys.platform == "darwin" or bool(build and gpu.is_used(Build.parse(build).options))
+
+
+def work_and_exit(stage: str, arguments: list[str], step: Step, watch: Watch) -> NoReturn:
+    status = 1
+    try:
+        if (channel := Step.channel(step.log)).exists():
+            console.report_to(channel)
+        status = work(stage, arguments, step, watch, Path(os.environ["TMPDIR"], paths.STAGED))
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)  # tearing down torch and the mapped files would only cost time
 
 
 def main() -> NoReturn:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("stage")
     parser.add_argument("--log", type=Path, required=True)
+    parser.add_argument("--as-child", action="store_true", help=argparse.SUPPRESS)
     known, arguments = parser.parse_known_args()
     files.lock(paths.JOBS_LOCK, shared=True)
     known.log.parent.mkdir(parents=True, exist_ok=True)
-    console.divert_to(os.open(known.log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666))
+    emptying = 0 if known.as_child else os.O_TRUNC
+    console.divert_to(os.open(known.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND | emptying, 0o666))
+    step = Step.of_job(known.log)
+    watch = Watch(step)
+    if known.as_child:
+        work_and_exit(known.stage, arguments, step, watch)
     paths.SCRATCH.mkdir(parents=True, exist_ok=True)
     # Scratch space shares the outputs' disk, so that a rename gives a file its name.
     scratch = tempfile.tempdir = os.environ["TMPDIR"] = os.path.abspath(tempfile.mkdtemp(dir=paths.SCRATCH))
-    step = Step.of_job(known.log)
-    watch = Watch(step)
 
-    child = os.fork()
-    if not child:
-        status = 1
-        try:
-            status = work(known.stage, arguments, step, watch, Path(scratch, paths.STAGED))
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            os._exit(status)  # tearing down torch and the mapped files would only cost time
+    if needs_a_fresh_process(step):
+        terminal = [(os.POSIX_SPAWN_DUP2, console.terminal().fileno(), 2)]
+        child = os.posix_spawn(sys.executable, [*sys.orig_argv, "--as-child"], os.environ, file_actions=terminal)
+    elif not (child := os.fork()):
+        work_and_exit(known.stage, arguments, step, watch)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, stop_descendants)
     signal.signal(signal.SIGALRM, stop_if_orphaned)

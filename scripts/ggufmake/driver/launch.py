@@ -11,10 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ggufmake import config, files, paths
-from ggufmake.driver import hooks, snakemake_internals
+from ggufmake.driver import ending, hooks, snakemake_internals
 from ggufmake.driver.freshness import Freshness
-
-SNAKEFILE = paths.WORKFLOW / "Snakefile"
 
 
 def config_files(arguments: list[str]) -> list[Path]:
@@ -28,7 +26,7 @@ def _with_config_ended(arguments: list[str]) -> list[str]:
     """Snakemake takes every word after --configfile for one more config, even a target."""
     for place, word in enumerate(arguments[:-2]):
         if word == "--configfile" and arguments[place + 2].startswith((f"{paths.ROOT}/", "test_llama_cpp")):
-            return [*arguments[: place + 2], "--snakefile", str(SNAKEFILE), *arguments[place + 2 :]]
+            return [*arguments[: place + 2], "--snakefile", str(paths.SNAKEFILE), *arguments[place + 2 :]]
     return arguments
 
 
@@ -36,13 +34,15 @@ def become_snakemake(arguments: list[str]) -> None:
     """Runs it in this process, which then exits."""
     for path in config_files(arguments):  # Snakemake reads them first, and its errors name no line
         config.read(path)
-    snakemake_internals.main(["--snakefile", str(SNAKEFILE), *_with_config_ended(arguments)])
+    ending.answer.as_json |= "--json" in arguments
+    passed = [word for word in _with_config_ended(arguments) if word != "--json"]
+    snakemake_internals.main(["--snakefile", str(paths.SNAKEFILE), *passed])
 
 
 def make(targets: Iterable[str | Path], options: list[str]) -> None:
     """Brings targets up to date and returns. If that fails, the run has said why, and this process exits too."""
     command = [sys.executable, "-P", "-m", "ggufmake.cli", *options, "--", *map(str, targets)]
-    if status := subprocess.run(command).returncode:
+    if status := subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
         sys.exit(status)
 
 

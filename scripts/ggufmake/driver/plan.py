@@ -48,7 +48,7 @@ class Plan:
         targets = []
         for model, entry in self.config.models.items():
             if entry.by_default and (quants := self.config.quants_of(model)):
-                patterns = [paths.SUMMARY, paths.BASE]
+                patterns = [paths.SUMMARY] if self.config.small_disk else [paths.SUMMARY, paths.BASE]
                 patterns += [paths.IMATRIX] if any(self.config.makes_imatrix(model, quant) for quant in quants) else []
                 targets += [pattern.format(model=model) for pattern in patterns]
         return targets

@@ -11,6 +11,8 @@ from typing import Any
 from ggufmake import paths
 from ggufmake.driver.snakemake_internals import Workflow
 from ggufmake.errors import UserError
+from ggufmake.llama import gpu
+from ggufmake.llama.build import Build
 from ggufmake.source.snapshot import Snapshot
 
 # Snakemake lowers this to -j, and the job lowers it to the cores that it finds.
@@ -41,6 +43,7 @@ DEMANDS = {
     "run at length": Demand(3000, 1.4, 0.5, 120),
     "tune": Demand(3000, 1.4, 1.5, 60),
 }
+LOCAL_KINDS = ("bookkeeping", "download")
 
 
 def size_of(path: str | Path) -> int:
@@ -56,9 +59,13 @@ def gigabytes(model: str) -> float:
     return (weights or size_of(paths.BASE.format(model=model))) / 1e9
 
 
+def overlapping_jobs(workflow: Workflow) -> int:
+    return min(OVERLAPPING_JOBS, workflow.cores or OVERLAPPING_JOBS)
+
+
 class Sizing:
-    def __init__(self, workflow: Workflow) -> None:
-        self._workflow = workflow
+    def __init__(self, workflow: Workflow, build: Build) -> None:
+        self._workflow, self._uses_gpu = workflow, gpu.is_used(build.options)
 
     @property
     def _on_cluster(self) -> bool:
@@ -101,4 +108,8 @@ class Sizing:
             minutes = needs.core_minutes * gigabytes(wildcards.model) / max(1, threads)
             return math.ceil(SPARE_MINUTES + minutes) << (attempt - 1)
 
-        return {"mem_mb": mem_mb, "disk_mb": disk_mb, "runtime": runtime}
+        asked: dict[str, Callable[..., int]] = {"mem_mb": mem_mb, "disk_mb": disk_mb, "runtime": runtime}
+        # Even a job that computes on the CPU loads the GPU's driver with llama.cpp.
+        if self._uses_gpu and self._on_cluster and kind not in LOCAL_KINDS:
+            asked["gpu"] = lambda _: 1
+        return asked

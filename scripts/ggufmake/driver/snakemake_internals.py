@@ -4,23 +4,38 @@ Snakemake builds the graph from the rules, and schedules it. We take two things 
 run, which it makes by dates and by notes in .snakemake, and the deleting of a job's outputs before and after a failure.
 """
 
+import io
+import re
+import sys
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import redirect_stderr
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
-from ggufmake import console
-from ggufmake.driver.freshness import Freshness, Need, Verdict
+from ggufmake import console, paths
+from ggufmake.driver.freshness import CONDITION, Freshness, Need, Verdict
 from ggufmake.driver.step import ORIGINS, Param, Step
 from ggufmake.errors import ending_the_run
 from ggufmake.revisions import REVISIONS
 
+Hook = Callable[[Freshness], None]
+
+# Our name for each rule, by the one that Snakemake knows: a workflow that uses ours as a module may rename them.
+_our_names: dict[str, str] = {}
+
 
 def _is_ours(job: Any) -> bool:
     """Any other rule, such as `all` or one that a user has added, is left to Snakemake."""
-    return job.rule.name in REVISIONS
+    return job.rule.name in _our_names and "{JOB}" in (job.rule.shellcmd or "")
+
+
+def _is_displayed(workflow: Any) -> bool:
+    manager = workflow.logger_manager
+    handlers = dict(zip(manager.settings.log_handler_settings, manager.plugin_handlers, strict=False))
+    return "ggufmake" in handlers and handlers["ggufmake"].writes_to_stream
 
 
 @cache
@@ -30,7 +45,7 @@ def _step(job: Any) -> Step:
     }
     named = {name: value if isinstance(value, list) else [value] for name, value in job.input.items()}
     return Step(
-        rule=job.rule.name,
+        rule=_our_names[job.rule.name],
         wildcards=dict(job.wildcards_dict or {}),
         outputs=[str(path) for path in job.output],
         inputs=list(dict.fromkeys(str(path) for path in job.input if not path.is_ancient)),
@@ -66,7 +81,7 @@ def _protect_outputs() -> None:
         if not _is_ours(job):
             return await original(job)
         Path(job.log[0]).unlink(missing_ok=True)
-        return _step(job).hand_to_job()
+        return _step(job).hand_to_job(_is_displayed(job.dag.workflow))
 
     @_override(Job, "cleanup")
     async def after_a_failure(original: Any, job: Any, *arguments: Any) -> None:
@@ -118,9 +133,47 @@ class Workflow:
 
     def __init__(self, workflow: Any) -> None:
         self.freshness: Freshness | None = None
+        self.was_interrupted = False
         self._workflow = workflow
         self._reasons: dict[int, str] = {}
         self._others: set[Any] = set()
+        self._modifier = workflow.modifier
+        _our_names.update({self._modifier.modify_rulename(name): name for name in REVISIONS})
+
+    def is_same_run(self, other: "Workflow") -> bool:
+        return self._workflow is other._workflow
+
+    @property
+    def is_module(self) -> bool:
+        return not self._modifier.is_main_snakefile()
+
+    @property
+    def module_config(self) -> dict[str, Any]:
+        return dict(self._modifier.globals["config"])
+
+    @property
+    def models_folder(self) -> Path:
+        """Where a module's `prefix` or `replace_prefix` puts models/."""
+        return Path(self._modifier.path_modifier.replace_prefix("models/file")).parent
+
+    def share_globals(self) -> None:
+        """Snakemake would look for the variables of a module's shell commands in the outer workflow."""
+        from snakemake.jobs import Job
+
+        @_override(Job, "format_wildcards")
+        def with_ours(original: Any, job: Any, text: str, **variables: Any) -> Any:
+            ours, built_in = job.rule.module_globals if _is_ours(job) else {}, self._workflow.vanilla_globals
+            return original(job, text, **{name: ours[name] for name in ours.keys() - built_in.keys()} | variables)
+
+    def prefix_only_once(self) -> None:
+        """The patterns in paths.py have the prefix already."""
+        modifier = self._modifier.path_modifier
+        original = partial(type(modifier).replace_prefix, modifier)
+
+        def replace_prefix(path: Any, property: str | None = None) -> Any:
+            return path if isinstance(path, str) and path.startswith(f"{paths.ROOT}/") else original(path, property)
+
+        modifier.replace_prefix = replace_prefix
 
     @property
     def config_files(self) -> list[Path]:
@@ -140,6 +193,24 @@ class Workflow:
         return not self.is_cluster_job and not self._workflow.output_settings.dryrun
 
     @property
+    def is_dry_run(self) -> bool:
+        return bool(self._workflow.output_settings.dryrun)
+
+    @property
+    def is_displayed(self) -> bool:
+        return _is_displayed(self._workflow)
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether `--quiet all` was given."""
+        return any(level.name == "ALL" for level in self._workflow.output_settings.quiet or ())
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether it works in another folder than the one that it was started in."""
+        return bool(self._workflow.overwrite_workdir)
+
+    @property
     def forces_targets(self) -> bool:
         return bool(self._workflow.dag_settings and self._workflow.dag_settings.forcetargets)
 
@@ -153,7 +224,9 @@ class Workflow:
 
     @property
     def cores(self) -> int | None:
-        return self._workflow.resource_settings.cores
+        """A dry run is given one, unless --cores says otherwise. A real run would take those of -j."""
+        settings = self._workflow.resource_settings
+        return settings.nodes or 1 if self.is_dry_run and settings.cores == 1 else settings.cores
 
     @property
     def local_cores(self) -> int:
@@ -167,16 +240,57 @@ class Workflow:
         ]
 
     @property
+    def target_files(self) -> list[str]:
+        return sorted(map(str, self._workflow.dag.targetfiles))
+
+    @property
     def finished(self) -> list[Step]:
         return _steps(self._workflow.dag.finished_jobs)
 
     @property
     def failed(self) -> list[Step]:
-        return _steps(self._workflow.scheduler.failed)
+        return _steps(self._workflow.scheduler.failed) if self._workflow.scheduler else []
 
-    def decide_by_content(self, planned: Callable[[Freshness], None]) -> None:
-        """`planned` is called once the first plan stands, before any job starts."""
+    @property
+    def other_jobs(self) -> dict[str, str]:
+        """Those of rules that are not ours which ran or would run, each with its reason."""
+        dag = self._workflow.dag
+        jobs = (job for job in dag.needrun_jobs(exclude_finished=False) if not _is_ours(job) and not job.is_norun)
+        return {" ".join([job.rule.name, *(job.wildcards_dict or {}).values()]): str(dag.reason(job)) for job in jobs}
+
+    def at_the_end(self, ending: Callable[[bool], None]) -> None:
+        """Calls it after Snakemake's last line, with whether the run went well.
+
+        `onsuccess` and `onerror` come earlier, and not at all in a module, a dry run or a run with nothing to do.
+        """
+        from snakemake.api import SnakemakeApi
+
+        outcomes: list[bool] = []
+
+        @_override(type(self._workflow), "execute")
+        def execute(original: Any, *arguments: Any, **options: Any) -> Any:
+            try:
+                result = original(*arguments, **options)
+            except Exception:
+                outcomes.append(False)
+                raise
+            outcomes.append(True)
+            return result
+
+        @_override(SnakemakeApi, "_cleanup")
+        def clean_up(original: Any, api: Any) -> None:
+            api.logger_manager.stop()
+            _cancel_timers()
+            try:
+                if outcomes and self.freshness:
+                    ending(outcomes.pop())
+            finally:
+                original(api)
+
+    def decide_by_content(self, planned: Hook, starting: Hook, went_on: Hook) -> None:
+        """The hooks are called once the plan stands, before the first job of a real run, and after each job."""
         from snakemake.dag import DAG
+        from snakemake.scheduling.job_scheduler import JobScheduler
 
         _protect_outputs()
         _outlive_the_reader()
@@ -194,12 +308,21 @@ class Workflow:
             self._schedule(dag, self.freshness)
             planned(self.freshness)
 
+        @_override(JobScheduler, "schedule")
+        def start(original: Any, scheduler: Any) -> Any:
+            if self.freshness and self.may_write and not self._workflow.touch:
+                starting(self.freshness)
+            went_well = original(scheduler)
+            self.was_interrupted = bool(scheduler._user_kill or scheduler.running) and not went_well
+            return went_well
+
         @_override(DAG, "finish")
         async def plan_again(original: Any, dag: Any, job: Any, **options: Any) -> None:
             await original(dag, job, **options)
             if self.freshness and self.may_write and not self._workflow.touch:
                 for step in _steps(job if job.is_group() else [job]):
                     self.freshness.finish(step)
+                went_on(self.freshness)
                 self._schedule(dag, self.freshness)
                 dag.update_priority()
                 dag.update_ready()
@@ -229,8 +352,7 @@ class Workflow:
             if verdict:
                 dag._needrun.add(job)
                 dag._n_until_ready[job] = awaited
-                condition = "if its inputs come out differently, as " if verdict.need is Need.WAIT else ""
-                self._reasons[id(dag.reason(job))] = condition + verdict.reason
+                self._reasons[id(dag.reason(job))] = CONDITION * (verdict.need is Need.WAIT) + verdict.reason
             else:
                 dag._needrun.discard(job)
         dag._len = len(dag._finished | dag._needrun)
@@ -240,7 +362,7 @@ def _steps(jobs: Iterable[Any]) -> list[Step]:
     return [_step(job) for job in jobs if _is_ours(job)]
 
 
-def cancel_timers() -> None:
+def _cancel_timers() -> None:
     """Snakemake's rate limiter leaves one that holds up the exit for a second."""
     for thread in threading.enumerate():
         if isinstance(thread, threading.Timer):
@@ -250,5 +372,14 @@ def cancel_timers() -> None:
 def main(arguments: list[str]) -> None:
     """Snakemake's command line, in this process, which then exits."""
     from snakemake import cli
+
+    @_override(cli, "parse_args")
+    def without_naming_our_profile(original: Any, words: list[str]) -> Any:
+        """It says that before any logger is there."""
+        try:
+            with redirect_stderr(io.StringIO()) as said:
+                return original(words)
+        finally:
+            sys.stderr.write(re.sub(r"(?m)^Using workflow specific profile .*\n", "", said.getvalue()))
 
     cli.main(arguments)

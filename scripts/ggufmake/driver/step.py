@@ -120,8 +120,15 @@ class Step:
     def _ticket(log: str) -> Path:
         return paths.TICKETS / files.digest(log)
 
-    def hand_to_job(self) -> None:
+    @classmethod
+    def channel(cls, log: str | Path) -> Path:
+        """The file through which a job speaks to the run's display. It exists only if there is one."""
+        return cls._ticket(str(log)).with_suffix(".messages")
+
+    def hand_to_job(self, is_displayed: bool) -> None:
         paths.TICKETS.mkdir(parents=True, exist_ok=True)
+        if is_displayed:
+            self.channel(self.log).touch()
         self._ticket(self.log).write_text(json.dumps(asdict(self)))
 
     @classmethod
