@@ -51,7 +51,9 @@ def test_the_cause_of_a_failure_comes_last_and_once(built):
 
 def test_a_dry_run_says_what_why_how_large_and_how_long(built, tiny, tmp_path):
     paths, said, _ = streams(built, "-n", NEW)
-    assert not paths and re.search(r"\(not built\):\n  quantize tiny q8_0 +\d\.\d MB +1 s\nWould make:\n  \S+q8_0", said)
+    assert not paths and re.search(
+        r"\(not built\):\n  quantize tiny q8_0 +\d\.\d MB +1 s\nWould make:\n  \S+q8_0", said
+    )
     source = shutil.copytree(tiny, tmp_path / "changed")
     tiny_models.edit_json(source / "config.json", rope_theta=1e4)
     built.configure_model(source=str(source))

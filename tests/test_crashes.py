@@ -62,7 +62,7 @@ def test_a_build_that_is_stopped_again_and_again_ends_with_the_same_bytes(built,
         ("models/.work/scratch/*/*/model.gguf", kill_all),
         ("models/gguf/tiny.gguf", kill_all),
         ("models/logs/tiny/quantize-*.log", kill_snakemake_alone),
-        ("models/.work/scratch/*/*/staged.gguf", control_c),
+        ("models/.work/scratch/*/*/tiny-q4_k_m.gguf", control_c),
         ("models/.work/scratch/*/*/tiny-q4_k_m.gguf", kill_all),
     ]
     for pattern, stop in moments:

@@ -50,18 +50,18 @@ def test_the_estimate_covers_the_peak_where_types_fall_back_and_is_not_far_above
     other.configure(models={"m": str(source)})
     other.make(*(f"models/gguf/m-{quant}.gguf" for quant in quants))
     for quant in quants:
-        sizes = [(other / f"models/gguf/{name}.gguf").stat().st_size for name in ("m", f"m-{quant}", f"m-{quant}")]
+        sizes = [(other / f"models/gguf/{name}.gguf").stat().st_size for name in ("m", f"m-{quant}")]
         assert not fits(source, quant, sum(sizes) - 1), quant
         assert fits(source, quant, 1.25 * sum(sizes)), quant
 
 
 def test_the_135ms_q4_k_m_is_refused_the_disk_that_it_would_fill(fits, tmp_path):
-    """Beside its download, it takes 271 MB unquantized, and 105 MB twice."""
+    """Beside its download, it takes 271 MB unquantized, and 105 MB."""
     (source := tmp_path / "source").mkdir()
     tiny_models.write_json(source / "config.json", tiny_models.llama_config(49152, width=576))
     (source / "model.safetensors").touch()
     os.truncate(source / "model.safetensors", 269 * 10**6)
-    assert not fits(source, "q4_k_m", 482 * 10**6) and fits(source, "q4_k_m", 530 * 10**6)
+    assert not fits(source, "q4_k_m", 376 * 10**6) and fits(source, "q4_k_m", 420 * 10**6)
 
 
 def test_a_small_disk_ends_with_only_the_files_asked_for(work, hub, tiny):
@@ -86,7 +86,7 @@ def test_it_keeps_what_is_asked_for_and_what_cannot_be_made_again(built, tiny, t
     assert (built / base).exists()
 
 
-@pytest.mark.parametrize(("is_small", "peak"), [(False, 38), (True, 28)])
+@pytest.mark.parametrize(("is_small", "peak"), [(False, 33), (True, 28)])
 def test_the_estimate_knows_that_a_small_disk_frees_the_download(work, build, monkeypatch, is_small, peak):
     build.bin("library")
     monkeypatch.chdir(work.path)

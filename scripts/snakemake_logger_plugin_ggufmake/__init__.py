@@ -4,14 +4,16 @@ Snakemake finds a logger by the name of its package, and imports it on every sta
 """
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from snakemake_interface_logger_plugins.base import LogHandlerBase
 from snakemake_interface_logger_plugins.common import LogEvent
 
+JOB_RUNNER = "ggufmake.driver.job"
 # Snakemake's words on a failed job, of which the run's ending gives the cause.
 AFTERMATH = (
-    "ggufmake.driver.job",
+    JOB_RUNNER,
     "Exiting because a job execution failed",
     "At least one job did not complete successfully",
 )
@@ -76,12 +78,15 @@ class LogHandler(LogHandlerBase):
 
     def _fail(self, record: Any) -> None:
         from ggufmake import console
+        from ggufmake.driver import job
 
+        is_ours = JOB_RUNNER in (record.shellcmd or "")
         if step := self._display.end(record.jobid):
             # A cluster's message says whether it was out of memory or of time.
-            detail = " ".join((record.rule_msg or "").split()) or console.duration(step.age)
-            self._display.note("failed", step.title, detail)
-        if "ggufmake.driver.job" not in (record.shellcmd or ""):
+            detail = " ".join((record.rule_msg or "").split())
+            was_stopped = is_ours and not detail and job.cause_in(Path(record.log[0])) == job.WAS_STOPPED
+            self._display.note("stopped" if was_stopped else "failed", step.title, detail or console.duration(step.age))
+        if not is_ours:
             self._pass_on(record)
 
     def _is_news(self, record: logging.LogRecord, event: LogEvent | None) -> bool:

@@ -35,6 +35,8 @@ ROUGH_BITS = {
     "f16": 16.0, "bf16": 16.0, "f32": 32.0, "copy": 16.0,
 }  # fmt: skip
 UNKNOWN_TYPE_BITS = 8.5
+# We encode only some of their tensors, in a staged copy that llama-quantize then completes.
+PARTLY_ENCODED = ("tq1_0", "tq2_0", "q1_0", "q2_0", "mxfp4_moe")
 K_BLOCK = 256
 # What the types up to each number of bits come to, where a width that K_BLOCK does not divide makes them fall back.
 FALLBACK_BITS = {4.5: 4.8, 5.0: 6.0, 6.0: 6.6, 8.5: 8.5}
@@ -143,7 +145,8 @@ def _sizes(config: RunConfig, model: FileSizes, step: Step) -> tuple[str, float,
         case "convert" | "import_gguf":
             return "unquantized files", model.weights + min(SMALL_FILES_SHARE * model.weights, MOST_SMALL_FILES), merged
         case "quantize":
-            return "quantized files", (size := model.quantized(quant)), config.fast_encoders * size
+            is_staged = config.fast_encoders and quant in PARTLY_ENCODED
+            return "quantized files", (size := model.quantized(quant)), is_staged * size
         case "tune":
             return "quantized files", (size := model.quantized(quant)), size + merged
         case "sensitivity":
@@ -201,7 +204,9 @@ class Estimate:
                 old = size_of(step.outputs[0])  # it stays until its successor has passed the checks
                 self.sizes[step], growth = int(size), int(max(0, size - old))
                 self.needs[kind] += growth
-                self._scratch.append(min(size, old) + besides)
+                if step.rule == "quantize":  # a model's types are all written before any of them gets its name
+                    self.needs["replacements"] += int(min(size, old))
+                self._scratch.append(besides + (0 if step.rule == "quantize" else min(size, old)))
                 if step.rule not in ("download", *CONVERTING_RULES):
                     later += growth
                     later_scratch.append(self._scratch[-1])

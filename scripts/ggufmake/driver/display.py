@@ -14,8 +14,9 @@ from ggufmake import console
 TICK = 0.1
 # With no terminal, a step says how far it is after this many seconds, and again each time its age has tripled.
 FIRST_REPORT = 60
+OVERDUE = 2
 BAR_WIDTH = 12
-COLOURS = {"done": "green", "failed": "red"}
+COLOURS = {"done": "green", "failed": "red", "stopped": "yellow"}
 
 
 @dataclass
@@ -55,6 +56,8 @@ class Running:
                     said.append(message["say"])
                 else:
                     self.share, self.due = message["share"], time.monotonic() + (message["left"] or 0)
+        if time.monotonic() > self.due + OVERDUE:  # it has gone on to work that it does not count
+            self.share = None
         self.has_spoken |= bool(said)
         return said
 
@@ -78,7 +81,7 @@ class _Terminal:
         columns = [Column(width=7), Column(ratio=1, no_wrap=True), Column(width=BAR_WIDTH)]
         columns += [Column(width=4, justify="right"), Column(width=11, justify="right", no_wrap=True)]
         table = Table.grid(*columns, padding=(0, 1, 0, 0), expand=True)
-        table.width = min(self._console.width, 100)
+        table.width = min(self._console.width - 3, 100)  # the echo of Ctrl-C must not start a new line
         for step in steps:
             bar = ProgressBar(
                 1, step.share or 0, BAR_WIDTH, step.share is None, complete_style="cyan", pulse_style="cyan"

@@ -20,7 +20,7 @@ COSTS = {
 }  # fmt: skip
 BOOKKEEPING = (0.5, 0)
 # The IQ types below four bits search a codebook.
-SEARCHING_TYPE, SEARCHING_COST = re.compile("iq[123]"), (3, 60)
+SEARCHING_TYPE, SEARCHING_COST = re.compile("iq[123]"), (2, 20)
 SCALED_BY_TOKENS, SCALED_BY_EFFORT = ("corpus", "imatrix", "sensitivity", "tune"), ("passages", "reference", "score")
 USUAL_TOKENS = 16384
 BYTES_PER_SECOND = 50e6

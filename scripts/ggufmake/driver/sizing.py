@@ -37,7 +37,7 @@ DEMANDS = {
     "bookkeeping": Demand(500, 0, 0, 1),
     "download": Demand(1000, 0, 1, 10),
     "convert": Demand(2500, 0.5, 1, 3),
-    "quantize": Demand(COMPILER_MB, 0.05, 2, 30),  # an IQ type, in ggml, takes this long
+    "quantize": Demand(COMPILER_MB, 0.05, 2, 30),  # an IQ type that is left to ggml takes this long
     "copy": Demand(COMPILER_MB, 0.05, 1, 2),
     "run briefly": Demand(COMPILER_MB, 1.2, 0, 10),
     "run at length": Demand(3000, 1.4, 0.5, 120),

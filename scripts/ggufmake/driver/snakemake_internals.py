@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ggufmake import console, paths
+from ggufmake.driver import ordering
 from ggufmake.driver.freshness import CONDITION, Freshness, Need, Verdict
 from ggufmake.driver.step import ORIGINS, Param, Step
 from ggufmake.errors import ending_the_run
@@ -71,7 +72,7 @@ def _override(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     return install
 
 
-def _protect_outputs() -> None:
+def _protect_outputs(starting: Callable[[Step], None]) -> None:
     """Our jobs write in scratch space, and replace an output only with its checked successor."""
     from snakemake.dag import DAG
     from snakemake.jobs import Job
@@ -81,6 +82,7 @@ def _protect_outputs() -> None:
         if not _is_ours(job):
             return await original(job)
         Path(job.log[0]).unlink(missing_ok=True)
+        starting(_step(job))
         return _step(job).hand_to_job(_is_displayed(job.dag.workflow))
 
     @_override(Job, "cleanup")
@@ -292,7 +294,7 @@ class Workflow:
         from snakemake.dag import DAG
         from snakemake.scheduling.job_scheduler import JobScheduler
 
-        _protect_outputs()
+        _protect_outputs(self._starting)
         _outlive_the_reader()
         if self.is_cluster_job:
             return
@@ -326,6 +328,10 @@ class Workflow:
                 self._schedule(dag, self.freshness)
                 dag.update_priority()
                 dag.update_ready()
+
+    def _starting(self, step: Step) -> None:
+        if self.freshness and self.may_write and not self.on_cluster:
+            ordering.place_orders(step, self.freshness)
 
     def _judge(self, dag: Any) -> Freshness:
         self._jobs = [job for level in dag.toposorted() for job in level]
