@@ -15,6 +15,8 @@ setup: .venv/installed
 	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11, 4))' 2>/dev/null || { \
 		echo "ggufmake needs Python 3.11.4 or newer. Get one with \`uv python install 3.12\`, from conda-forge, or"; \
 		echo "on Ubuntu 22.04 from the deadsnakes PPA. Then run: make PYTHON=python3.12"; exit 1; }
+	@test "$$(uname -sm)" != "Darwin x86_64" || { echo "ggufmake needs a torch that has no build for Intel Macs."; \
+		echo "Use a Linux container there. On Apple silicon, use a terminal that does not run under Rosetta."; exit 1; }
 	@echo "Setting up .venv" >&2
 	@test -x $(BIN)/pip || "$(PYTHON)" -m venv .venv || { \
 		echo "On Debian or Ubuntu, install Python's venv module: sudo apt install python3-venv"; exit 1; }

@@ -39,9 +39,11 @@ def test_a_job_that_may_use_a_gpu_is_never_a_bare_fork(work):
         assert (work / "forked").exists() == forks
 
 
-@pytest.mark.parametrize(
-    ("on_cluster", "switch", "asks"), [(True, "ON", True), (True, "OFF", False), (False, "ON", False)]
-)
-def test_on_a_cluster_it_asks_for_one(on_cluster, switch, asks):
-    sizing = Sizing(SimpleNamespace(on_cluster=on_cluster), Build(cmake_options=(f"-DGGML_CUDA={switch}",)))
-    assert ("gpu" in sizing.resources("run briefly")) == asks and "gpu" not in sizing.resources("download")
+def test_on_a_cluster_it_asks_for_one():
+    workflow = SimpleNamespace(on_cluster=False)
+    sizing = Sizing(workflow, Build(cmake_options=("-DGGML_CUDA=ON",)))
+    gpus = sizing.resources("run briefly")["gpu"]
+    assert gpus(None) == 0
+    workflow.on_cluster = True
+    assert gpus(None) == 1 and "gpu" not in sizing.resources("download")
+    assert "gpu" not in Sizing(workflow, Build(cmake_options=("-DGGML_METAL=OFF",))).resources("run briefly")

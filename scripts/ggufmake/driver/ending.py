@@ -80,7 +80,7 @@ def _wrapped(text: str) -> str:
 
 def _asked_files(config: RunConfig, workflow: Workflow) -> list[str]:
     """A bare run asks for the quantized files."""
-    asked = [path for path in workflow.target_files if Path(path).exists()]
+    asked = workflow.target_files
     for target in workflow.targets:
         if target.rule == "all":
             asked += [
@@ -88,7 +88,7 @@ def _asked_files(config: RunConfig, workflow: Workflow) -> list[str]:
             ]
         elif not {*target.files} & {*asked}:  # it was named by its rule
             asked += target.files[:1]
-    return asked
+    return [path for path in asked if Path(path).exists()]
 
 
 def products(config: RunConfig, model: str, quants: list[str] | None = None) -> list[str]:

@@ -1,6 +1,8 @@
-"""With `small_disk`, deletes each large intermediate file once the run has no more use for it."""
+"""With `small_disk`, deletes each large intermediate file once the run has no more use for it.
 
-from collections.abc import Iterator
+The manifests, corpora and imatrices stay: they are small, and a rebuild needs them.
+"""
+
 from pathlib import Path
 
 from ggufmake import console, paths, records
@@ -10,23 +12,27 @@ from ggufmake.driver.step import Step
 from ggufmake.hub import downloads
 from ggufmake.source.snapshot import Snapshot
 
-# The manifests, corpora and imatrices stay: they are small, and a rebuild needs them.
+DOWNLOADING_RULES = ("download", "download_adapter")
 CONVERTING_RULES = ("convert", "import_gguf")
-MEASURING_RULES = ("sensitivity", "reference")
+PREPARING_RULES = ("pad_vocab", "sensitivity", "reference")
+WORTH_A_LINE = 10**6
 
 
-def _downloaded_weights(config: Config, step: Step, record: Path, freshness: Freshness) -> Iterator[Path]:
-    """Never the files of a folder. Two models may share a download."""
-    snapshot = Snapshot.read(record)
-    sharers = {name for name, entry in config.models.items() if entry.source == snapshot.source} - {step.model}
-    awaited = {paths.SNAPSHOT.format(model=name) for name in sharers}
-    is_awaited = any(awaited & {*each.inputs, *each.means, *each.outputs} for each in freshness.pending)
-    if snapshot.commit and not is_awaited:
-        weights = map(snapshot.path, snapshot.weights)
-        yield from (path for path in weights if path.is_file() and downloads.is_untouched(path))
+def _downloaded_weights(config: Config, record: str, freshness: Freshness) -> list[Path]:
+    """Never the files of a folder, nor those that another model with the same source has yet to read."""
+    snapshot = Snapshot.read(Path(record))
+    sharers = {
+        pattern.format(model=name)
+        for name, entry in config.models.items()
+        for source, pattern in ((entry, paths.SNAPSHOT), (entry.adapter, paths.ADAPTER_SNAPSHOT))
+        if source and source.source == snapshot.source
+    }
+    if not snapshot.commit or not sharers.isdisjoint(freshness.needed()):
+        return []
+    return [path for path in map(snapshot.path, snapshot.weights) if path.is_file() and downloads.is_untouched(path)]
 
 
-def _can_be_made_again(config: Config, model: str) -> bool:
+def _can_be_converted_again(config: Config, model: str) -> bool:
     """Once a source folder has lost its weights, the unquantized file is their only copy."""
     entry = config.models[model]
     for source, pattern in ((entry, paths.SNAPSHOT), (entry.adapter, paths.ADAPTER_SNAPSHOT)):
@@ -38,25 +44,23 @@ def _can_be_made_again(config: Config, model: str) -> bool:
     return True
 
 
-def _large_files(config: Config, step: Step, path: str, freshness: Freshness) -> Iterator[Path]:
-    record = records.load(step.outputs[0])
-    if path != step.outputs[0] or not record or record.state(path) is not records.State.WHOLE:
-        return
-    if step.rule == "download":
-        yield from _downloaded_weights(config, step, Path(path), freshness)
-    elif step.rule in MEASURING_RULES or (
-        step.rule in CONVERTING_RULES and _can_be_made_again(config, step.wildcards["model"])
-    ):
-        yield Path(path)
+def _spent_files(config: Config, step: Step, path: str, freshness: Freshness) -> list[Path]:
+    is_unquantized = step.rule in CONVERTING_RULES and path == step.outputs[0]
+    if not is_unquantized and step.rule not in (*DOWNLOADING_RULES, *PREPARING_RULES):
+        return []
+    if not (record := records.load(step.outputs[0])) or record.state(path) is not records.State.WHOLE:
+        return []
+    if step.rule in DOWNLOADING_RULES:
+        return _downloaded_weights(config, path, freshness)
+    return [Path(path)] if _can_be_converted_again(config, step.wildcards["model"]) else []
 
 
 def free_what_has_served(config: Config, freshness: Freshness) -> None:
     for step, path in freshness.served() if config.small_disk else ():
-        if step.rule in ("download", *CONVERTING_RULES, *MEASURING_RULES):
-            doomed = list(_large_files(config, step, path, freshness))
-            size = sum(file.stat().st_size for file in doomed)
-            for file in doomed:
-                file.unlink()
-            if doomed:
-                what = f"the downloaded weights of {step.model}" if step.rule == "download" else path
-                console.say(f"freed   {what} ({console.size(size)})")
+        spent = _spent_files(config, step, path, freshness)
+        size = sum(file.stat().st_size for file in spent)
+        for file in spent:
+            file.unlink()
+        if size >= WORTH_A_LINE:
+            what = f"the downloaded weights of {step.model}" if step.rule in DOWNLOADING_RULES else path
+            console.say(f"freed   {what} ({console.size(size)})")

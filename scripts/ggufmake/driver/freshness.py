@@ -63,6 +63,10 @@ def _changes(then: Basis, now: Basis) -> Iterator[str]:
         yield next((name for ending, name in INPUT_NAMES.items() if path.endswith(ending)), path)
 
 
+def _files_of(steps: Iterable[Step]) -> set[str]:
+    return {path for step in steps for path in (*step.inputs, *step.means, *step.outputs)}
+
+
 class Freshness:
     def __init__(self, steps: list[Step], asked: Collection[str], forced: Collection[Step], may_write: bool) -> None:
         """`steps` come in an order in which they could run. `asked` are the files that the user wants."""
@@ -84,15 +88,18 @@ class Freshness:
                 self._verdicts.pop(later, None)
         self.pending = self._plan()
 
-    def served(self) -> Iterator[tuple[Step, str]]:
-        """The files that this run has made or read, that nobody asked for, and that no step can still need."""
+    def needed(self) -> set[str]:
+        """The files that a step may yet read or write."""
         unsettled = set(self.pending)
         for step in self._steps:  # a file that is made again may come out differently
             if step not in self._finished and not unsettled.isdisjoint(self._before(step)):
                 unsettled.add(step)
-        needed = {path for step in unsettled for path in (*step.inputs, *step.means, *step.outputs)}
-        used = {path for step in self._finished for path in (*step.inputs, *step.means, *step.outputs)}
-        return ((self._makers[path], path) for path in sorted(used - needed - {*self._asked}))
+        return _files_of(unsettled)
+
+    def served(self) -> list[tuple[Step, str]]:
+        """The files that this run has made or read and is done with, unless they were asked for."""
+        done_with = _files_of(self._finished) - self.needed() - {*self._asked}
+        return [(self._makers[path], path) for path in sorted(done_with)]
 
     def why_stale(self, path: str) -> str | None:
         step = self._makers[path]

@@ -110,6 +110,6 @@ class Sizing:
 
         asked: dict[str, Callable[..., int]] = {"mem_mb": mem_mb, "disk_mb": disk_mb, "runtime": runtime}
         # Even a job that computes on the CPU loads the GPU's driver with llama.cpp.
-        if self._uses_gpu and self._on_cluster and kind not in LOCAL_KINDS:
-            asked["gpu"] = lambda _: 1
+        if self._uses_gpu and kind not in LOCAL_KINDS:
+            asked["gpu"] = lambda _: int(self._on_cluster)  # which is not known until the run starts
         return asked

@@ -380,12 +380,14 @@ def main(arguments: list[str]) -> None:
     from snakemake import cli
 
     @_override(cli, "parse_args")
-    def without_naming_our_profile(original: Any, words: list[str]) -> Any:
-        """It says that before any logger is there."""
+    def briefly(original: Any, words: list[str]) -> Any:
+        """Before any logger is there, it names our profile, and it puts pages of usage before a mistake."""
         try:
             with redirect_stderr(io.StringIO()) as said:
                 return original(words)
         finally:
-            sys.stderr.write(re.sub(r"(?m)^Using workflow specific profile .*\n", "", said.getvalue()))
+            sys.stderr.write(
+                re.sub(r"(?m)^(Using workflow specific profile |usage: ).*\n( .*\n)*", "", said.getvalue())
+            )
 
     cli.main(arguments)
