@@ -7,7 +7,7 @@ from ggufmake import files, paths
 
 
 def rewrite(source, target, metadata, retensor=lambda name, values: {name: values}):
-    """A copy with these whole-number or boolean keys set and each tensor replaced, and its manifest."""
+    """A copy with these keys set and each tensor replaced, and its manifest."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(target, "llama")
     for key, field in reader.fields.items():
@@ -15,7 +15,7 @@ def rewrite(source, target, metadata, retensor=lambda name, values: {name: value
             is_array = field.types[0] == gguf.GGUFValueType.ARRAY
             writer.add_key_value(key, field.contents(), field.types[0], field.types[-1] if is_array else None)
     for key, value in metadata.items():
-        (writer.add_bool if isinstance(value, bool) else writer.add_uint32)(key, value)
+        {bool: writer.add_bool, int: writer.add_uint32, str: writer.add_string}[type(value)](key, value)
     for tensor in reader.tensors:
         for name, values in retensor(tensor.name, np.array(tensor.data)).items():
             writer.add_tensor(name, values)

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from ggufmake.stages.report import gathering
-
 DIFFICULTY = np.random.default_rng(0).lognormal(sigma=0.3, size=32)
 
 
@@ -13,5 +11,5 @@ def entry(quant, gigabytes, *kls, speed=10.0):
     for number, kl in enumerate(kls):
         runs = DIFFICULTY * random.lognormal(sigma=0.1, size=32)
         quality[f"text {number}"] = {"kl": {"value": kl}, "kl_by_run": list(kl * runs / runs.mean())}
-    rates = {kind: {"value": speed, "error": 0.01} for kind in gathering.SPEEDS}
+    rates = {kind: {"value": speed, "error": 0.01} for kind in ("generation", "prompt")}
     return {"type": quant, "size": gigabytes * 1e9, "quality": quality, "speed": rates}

@@ -6,11 +6,14 @@ import json
 import re
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import ModelCard
+
 from stand_in_hub import Handler, Repository, StandInHub, git_hash, is_lfs
 
 TOKEN = "hf_OnlyTheStandInKnowsThisOne"
 SIGNATURE = "Signature=as-good-as-a-password"
 CHUNK = 1_000_000
+LICENCES = ["apache-2.0", "mit", "other"]
 NAME = r"([^/]+/[^/]+)"
 
 
@@ -27,6 +30,9 @@ class Receiver(Handler):
         if name in hub.repositories and not route[2]:  # HfApi.model_info
             commit = hub.repositories[name].branches["main"]
             return self.reply(200, {"id": name, "sha": commit, "private": name in hub.private})
+        if name in hub.repositories and route[2] == "/refs":  # llama.cpp's -hf
+            commit = hub.repositories[name].branches["main"]
+            return self.reply(200, {"branches": [{"name": "main", "targetCommit": commit}]})
         return super().do_GET()
 
     def body(self):
@@ -69,8 +75,10 @@ class Receiver(Handler):
         return self.reply(200, {"url": f"{hub.address}/{name}"})
 
     def validate(self, body):
-        """HfApi._validate_yaml"""
-        return self.reply(200, {"errors": [], "warnings": []})
+        """HfApi._validate_yaml. Of the Hub's rules it has one: a licence must be on its list."""
+        licence = ModelCard(json.loads(body)["content"]).data.license
+        errors = [] if licence in (None, *LICENCES) else [{"message": f'"license" must be one of {LICENCES}'}]
+        return self.reply(400 if errors else 200, {"errors": errors, "warnings": []})
 
     def preupload(self, name, body):
         """_commit_api._fetch_upload_modes"""
@@ -169,4 +177,5 @@ class ReceivingHub(StandInHub):
         return repository.commits[repository.branches["main"]]
 
     def writes(self):
-        return [(method, path) for method, path, _ in self.requests if method in ("POST", "PUT")]
+        sent = [(method, path) for method, path, _ in self.requests if method in ("POST", "PUT")]
+        return [request for request in sent if request != ("POST", "/api/validate-yaml")]

@@ -119,12 +119,6 @@ def test_the_simulated_memory_is_what_llama_cpp_really_allocates(_converted, bui
     assert memory.overhead(build, _converted / BASE, 10**6).context == 2048
 
 
-def test_an_embedding_model_is_sent_to_the_summary(_converted, tmp_path):
-    base = gguf_variants.embedder(_converted / BASE, tmp_path / "embedder.gguf")
-    with pytest.raises(UserError, match=r"(?s)embedding model.*models/reports/tiny/summary\.txt"):
-        passages.run(base, "", 1, Build(threads=2), tmp_path / "passages.json")
-
-
 def test_a_short_text_is_used_whole_and_a_tiny_one_is_refused(_converted, build, tmp_path):
     with Model(build, _converted / BASE, vocab_only=True) as model:
         (tmp_path / "text.txt").write_text(TEXT[:400])

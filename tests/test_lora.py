@@ -119,7 +119,7 @@ def test_the_workflow_builds_ships_and_rebuilds_both_forms(built, tiny, hub, bui
     assert built.stale() == {"resolve_adapter", "download_adapter", "convert_adapter", "summarize_model"}
     built.configure_model("merged", source=str(tiny), adapter=str(adapter))
     built.make("models/publish/tiny/SHA256SUMS", "models/gguf/merged.gguf")
-    lora = built / "models/publish/tiny/tiny-lora.gguf"
+    lora = built / "models/publish/tiny/tiny-lora.bin"
     with AdaptedModel(build, built / "models/gguf/tiny.gguf", lora) as model:
         assert_gives(model, expected)
     with Model(build, built / "models/gguf/merged.gguf") as model:

@@ -9,10 +9,13 @@ from functools import partial
 
 import httpx2
 import pytest
+from packaging.version import Version
 
+import gguf_variants
 import tiny_models
-from ggufmake import config
-from ggufmake.llama import server, template
+from ggufmake import config, files
+from ggufmake.llama import server, splitter, template
+from ggufmake.llama.gguf_file import GgufFile
 from ggufmake.llama.runtime import Model
 from ggufmake.llama.tree import PINNED
 from ggufmake.stages.publish import go_template, modelfile
@@ -87,9 +90,9 @@ def test_a_prompt_gets_one_bos(compose, model, adds_bos):
 
 
 @pytest.mark.parametrize("jinja", [NUMBERED, "{{ messages[-1]['content'] }}", "{{ raise_exception('no') }}"])
-def test_a_template_that_ollama_would_get_wrong_gives_a_reason_and_no_modelfile(compose, jinja):
-    result = compose(jinja)
-    assert result.text is None and "no form for Ollama" in result.notes[0]
+def test_a_template_with_no_go_form_is_left_to_an_ollama_that_renders_jinja(compose, jinja):
+    text = compose(jinja).text
+    assert text.startswith("# Use Ollama 0.30.0 or newer") and "\nREQUIRES 0.30.0\n" in text and "TEMPLATE" not in text
 
 
 def test_what_ollama_will_do_differently_is_written_down(compose):
@@ -104,7 +107,7 @@ def test_a_model_with_no_template_gets_its_prompt_as_it_is(compose):
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
     if not shutil.which("ollama"):
-        pytest.skip("ollama is not installed")
+        pytest.skip("Ollama is not on PATH. .ci/run installs it from conda-forge.")
     home, address = tmp_path_factory.mktemp("ollama"), f"127.0.0.1:{server.free_port()}"
     environment = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
     process = subprocess.Popen(["ollama", "serve"], env=environment, stderr=subprocess.DEVNULL)
@@ -121,16 +124,41 @@ def ollama(tmp_path_factory):
         process.wait()
 
 
+def create(ollama, name, text, folder):
+    (folder / "Modelfile").write_text(text)
+    subprocess.run(["ollama", "create", name], cwd=folder, env=ollama[1], check=True, capture_output=True)
+
+
+def prompt_of(ollama, name, messages):
+    request = {"model": name, "messages": messages, "stream": False, "_debug_render_only": True}
+    return ollama[0].post("/api/chat", json=request).json()["_debug_info"]["rendered_template"]
+
+
+def test_only_a_new_ollama_can_do_without_the_go_template(ollama, _converted, tmp_path):
+    numbered = {"tokenizer.chat_template": NUMBERED}
+    gguf_variants.rewrite(_converted / "models/gguf/tiny.gguf", tmp_path / "numbered.gguf", numbered)
+    create(ollama, "bare", "FROM ./numbered.gguf\n", tmp_path)
+    is_new = Version(ollama[0].get("/api/version").json()["version"]) >= Version(modelfile.FIRST_WITH_JINJA)
+    assert prompt_of(ollama, "bare", [{"role": "user", "content": "Hi"}]) == ("1. Hi" if is_new else "Hi")
+
+
+def test_ollama_is_handed_every_part_of_a_split_file(ollama, build, model, _converted, tmp_path):
+    whole = GgufFile(_converted / "models/gguf/tiny.gguf", build)
+    parts = [{"file": part.name} for part in splitter.split(build, whole, 2_000_000, tmp_path)]
+    record = _converted.json("models/gguf/tiny.json") | {"parts": parts}
+    text = modelfile.compose(build, model, record, None).text
+    assert re.findall(r"^FROM \./(.*)", text, re.MULTILINE) == [part["file"] for part in parts]
+    create(ollama, "split", text, tmp_path)
+    for part in parts:
+        assert ollama[0].head(f"/api/blobs/sha256:{files.sha256(tmp_path / part['file'])}").status_code == 200
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_ollama_itself_renders_the_prompts_that_llama_cpp_does(
     ollama, compose, build, model, _converted, tmp_path, name
 ):
-    client, environment = ollama
-    (tmp_path / "Modelfile").write_text(compose(TEMPLATES[name]()).text)
     shutil.copy(_converted / "models/gguf/tiny-q4_k_m.gguf", tmp_path)
-    subprocess.run(["ollama", "create", name], cwd=tmp_path, env=environment, check=True, capture_output=True)
+    create(ollama, name, compose(TEMPLATES[name]()).text, tmp_path)
     for roles in ("u", "uauau") if name == "no-system" else ("u", "su", "uauau", "suau"):
         messages = go_template.conversation(roles, go_template.TEXTS[::-1])
-        request = {"model": name, "messages": messages, "stream": False, "_debug_render_only": True}
-        rendered = client.post("/api/chat", json=request).json()["_debug_info"]["rendered_template"]
-        assert rendered == template.render(build, model, messages)
+        assert prompt_of(ollama, name, messages) == template.render(build, model, messages)

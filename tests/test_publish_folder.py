@@ -58,7 +58,7 @@ def test_the_card_has_the_evaluations_that_were_made(built):
     built.make("models/reports/tiny/q4_k_m.evaluation.json")
     built.make("models/publish/tiny/SHA256SUMS")
     kl = built.json("models/reports/tiny/q4_k_m.evaluation.json")["texts"]["self-written"]["kl"]
-    assert f"| {estimate(kl)} " in (built / "models/publish/tiny/README.md").read_text()
+    assert f"| {estimate(kl)} " in card(built)[1]
 
 
 def test_the_folder_follows_the_config_and_survives_a_failed_rebuild(built):
@@ -77,7 +77,7 @@ def test_the_folder_follows_the_config_and_survives_a_failed_rebuild(built):
     built.make(TARGET)
     assert names(built) == before - {"tiny-q4_k_m.gguf", "tiny-q4_k_m.json"}
     assert first.stat().st_mtime_ns == written
-    assert "--merge" in (built / FOLDER / "Modelfile").read_text()
+    assert f"\nFROM ./{first.name}\n" in (built / FOLDER / "Modelfile").read_text()
 
     listing = (built / TARGET).read_text()
     built.configure(quants=["f32"], split_size="1MB")
@@ -119,8 +119,9 @@ def test_nothing_published_names_a_private_folder(work, tiny, build, _converted,
     assert not [name for name in names(work) if b"hush" in (work / FOLDER / name).read_bytes().lower()]
     record = work.json(f"{FOLDER}/tiny-q4_0.json")
     assert record["source"]["source"] == "mine"
-    assert record["inputs"]["imatrix"] == {"file": "own.gguf", "sha256": files.sha256(work / FOLDER / "own.gguf")}
-    again = [build.quantizer(), "--imatrix", f"{FOLDER}/own.gguf", "models/gguf/tiny.gguf", "again.gguf", "q4_0", "1"]
+    assert record["inputs"]["imatrix"] == {"file": "own.gguf", "sha256": files.sha256(work / FOLDER / "own.bin")}
+    shutil.copy(work / FOLDER / "own.bin", work / "own.gguf")  # its name enters the bytes
+    again = [build.quantizer(), "--imatrix", "own.gguf", "models/gguf/tiny.gguf", "again.gguf", "q4_0", "1"]
     subprocess.run(again, cwd=work.path, check=True, capture_output=True)
     assert files.sha256(work / "again.gguf") == record["sha256"]
 

@@ -8,11 +8,11 @@ def test_the_smallest_close_file_is_recommended_with_a_step_each_way():
     assert (
         advice["type"] == "q4"
         and "smallest file that stays close" in advice["reason"]
-        and "is 0.04;" in advice["reason"]
+        and "divergence of 0.04;" in advice["reason"]
     )
     assert advice["notes"] == [
-        "Short of memory? q3 saves 1.00 GB, at a KL divergence of 0.2.",
-        "Room to spare? For 4.00 GB more, q8 has a KL divergence of 0.001.",
+        "Short of memory? q3 saves 1.00 GB, at a mean KL divergence of 0.2.",
+        "Room to spare? For 4.00 GB more, q8 has a mean KL divergence of 0.001.",
     ]
 
 

@@ -1,3 +1,4 @@
+import json
 import sys
 
 import pytest
@@ -86,7 +87,8 @@ def test_a_broken_upload_shows_nothing_and_resumes_into_a_private_repository(wor
     assert not [path for path in work.path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
 
     hub.requests.clear()
-    assert "is up to date" in work.make("publish", "tiny")
+    result = json.loads(work.make("publish", "tiny", "--json", stderr=None))
+    assert not result["send"] and {*result["keep"]} == {*published(hub)} and result["private"]
     assert not hub.writes()
 
 
@@ -113,6 +115,18 @@ def test_a_token_that_the_hub_refuses_is_not_shown(work, hub):
     work.env["HF_TOKEN"] = "hf_TheWrongOne"
     output = work.refuse("publish", "tiny")
     assert "a token that may write" in output and "TheWrongOne" not in output
+
+
+def test_a_card_that_the_hub_refuses_stops_everything_until_its_header_is_corrected(work, hub):
+    (work / "words.md").write_text("---\nlicense: my own\n---\nHello.")
+    work.configure_model(card_text="words.md")
+    assert '"license" must be one of' in work.refuse("publish", "tiny")
+    assert not hub.writes() and not hub.repositories
+
+    (work / "words.md").write_text("---\nlicense: other\n---\nHello.")
+    work.make("publish", "tiny", "--to", "other/place")
+    card = hub.files("other/place")["README.md"].decode()
+    assert "llama-cli -hf other/place:Q4_K_M" in card and REPOSITORY not in card
 
 
 def test_a_changed_file_is_not_uploaded(work, hub):

@@ -1,8 +1,11 @@
 """The JSON files that one stage writes about a GGUF, and later ones read."""
 
-from typing import NotRequired, TypedDict
+from typing import NotRequired, TypedDict, final
 
 from ggufmake.manifest import FileDigest
+
+# The name of the evaluation text, unless the config lists its own.
+SELF_WRITTEN = "self-written"
 
 
 class Estimate(TypedDict):
@@ -48,23 +51,37 @@ class Similarities(TypedDict):
     unrelated: float
 
 
+class Relevance(TypedDict):
+    """A reranker's scores for a document that answers a query, and for one that does not."""
+
+    related: float
+    unrelated: float
+
+
 class SmokeTest(FileDigest, total=False):
-    """An embedding model has only `embeddings`."""
+    """An embedding model has only `embeddings`, and a reranker only `scores`."""
 
     seed: int
     replies: list[Answer]
     embeddings: Similarities
+    scores: Relevance
 
 
 class EvaluationText(TypedDict):
-    """With no `source`, the model wrote it."""
+    """With no `source`, the model wrote it or, if it has `queries`, it is ggufmake's sample.
+
+    The passages are then the documents that are searched. A reranker ranks a `shortlist` of them for each query.
+    """
 
     source: str | None
     passages: int
     tokens: int
     digest: str
+    queries: NotRequired[int]
+    shortlist: NotRequired[int]
 
 
+@final
 class Score(TypedDict):
     """How closely a file follows the unquantized one on a text. A report moves out what all files share."""
 
@@ -80,8 +97,25 @@ class Score(TypedDict):
     within_noise_of: NotRequired[list[str]]
 
 
+@final
+class RetrievalScore(TypedDict):
+    """The same for an embedding model or a reranker."""
+
+    text: NotRequired[EvaluationText]
+    cosine: Estimate
+    lowest_cosine: float
+    top_ten_overlap: Estimate
+    same_top: Estimate
+    distance_by_run: list[float]
+    best_trade_off: NotRequired[bool]
+    within_noise_of: NotRequired[list[str]]
+
+
+AnyScore = Score | RetrievalScore
+
+
 class FileEvaluation(FileDigest):
-    texts: dict[str, Score]
+    texts: dict[str, AnyScore]
 
 
 class Rate(Estimate):
@@ -91,8 +125,10 @@ class Rate(Estimate):
 
 
 class Speed(TypedDict):
+    """An embedding model or a reranker only reads."""
+
     prompt: Rate
-    generation: Rate
+    generation: NotRequired[Rate]
     repetitions: int
     threads: int
     hardware: str

@@ -4,18 +4,25 @@ import click
 
 from ggufmake import config, console, paths
 from ggufmake.commands import options
-from ggufmake.driver import configuring, launch
+from ggufmake.driver import configuring, launch, publishing
 from ggufmake.errors import UserError
 from ggufmake.hub import checksums, upload
+from ggufmake.hub.card_header import Card
 
 
-def _repository(model: str, name: str | None) -> str:
-    if not name or "/" not in name or not config.HUB_ID.fullmatch(name):
-        raise UserError(
-            f"{name} is not the name of a repository." if name else f"{model} has nowhere to go.",
-            "Set `publish_to: OWNER/NAME` in the model's entry, or pass --to OWNER/NAME.",
-        )
-    return str(name)
+def _with_destination(config_files: tuple[Path, ...], model: str, repository: str) -> list[str]:
+    """Options for a run in which the model's `publish_to` is this, since the card's links and commands name it."""
+    settings = config.merged([config.SHIPPED, *config.in_force(config_files)])
+    models = {str(name): entry for name, entry in settings["models"].items()}
+    entry = {"source": models[model]} if isinstance(models[model], str) else models[model]
+    return launch.as_options(settings | {"models": models | {model: entry | {"publish_to": repository}}})
+
+
+def _validate_card(folder: Path, repository: str) -> None:
+    card = Card.read(folder / "README.md")
+    if not upload.why_unreachable():
+        remedy = "Nothing was uploaded. Correct the key in the header of a `card_text` file, or of your own README.md."
+        upload.validate(card, repository, remedy)
 
 
 def _inspect(repository: str, dry_run: bool, public: bool) -> upload.Remote | None:
@@ -44,6 +51,7 @@ def _describe(folder: Path, changes: upload.Changes, destination: str) -> str:
 @click.option("--public", is_flag=True, help="Create it public, or write to one that is public.")
 @click.option("--overwrite", is_flag=True, help="Replace files there that ggufmake did not publish.")
 @options.dry_run
+@options.as_json
 @options.config_files
 @options.cores
 def publish(
@@ -52,14 +60,19 @@ def publish(
     public: bool,
     overwrite: bool,
     dry_run: bool,
+    as_json: bool,
     config_files: tuple[Path, ...],
     cores: int | None,
 ) -> None:
     """Bring a model's publish folder up to date, and upload it to the Hugging Face Hub."""
     entry = configuring.load(config_files).entry(model)
-    repository, folder = _repository(model, to or entry.publish_to), Path(paths.PUBLISH.format(model=model))
+    repository, folder = publishing.repository(model, to or entry.publish_to), Path(paths.PUBLISH.format(model=model))
     _inspect(repository, dry_run, public)  # a refusal should not wait for the build
-    launch.make([folder / checksums.NAME], launch.options(config_files, cores))
+    settings = launch.options(config_files, None)
+    if repository != entry.publish_to:
+        settings = _with_destination(config_files, model, repository)
+    launch.make([folder / checksums.NAME], [*settings, *launch.options((), cores)])
+    _validate_card(folder, repository)
     digests = checksums.verified(folder)
     remote = _inspect(repository, dry_run, public)
     changes = upload.compare(folder, digests, remote)
@@ -82,3 +95,7 @@ def publish(
         console.say(f"Published to {upload.address(repository)}, which is {'private' if private else 'public'}.")
     else:
         console.say(f"{repository} is up to date.")
+    if as_json:
+        destination = {"repository": repository, "address": upload.address(repository), "private": private}
+        moves = {"send": changes.send, "keep": changes.keep, "remove": changes.remove}
+        console.print_json({**destination, "folder": folder, "dry_run": dry_run, **moves})

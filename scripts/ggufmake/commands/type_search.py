@@ -1,17 +1,19 @@
-"""Finds the best stock type within a limit: the bit width first, and then the variants of that width."""
+"""Finds the best type within a limit: the bit width first, and then the variants of that width."""
 
+import math
 from collections.abc import Callable, Mapping
 
-from ggufmake.stages.evaluate.comparison import Scores, closer, worst_kl
+from ggufmake.named_types import LARGE_HEADS
+from ggufmake.stages.evaluate.comparison import Scores, Tolerance, closer
 
 # Each width's types, from the smallest. The older _0 and _1 types are left out: these beat them at their size.
 LADDER = {
     1: ("iq1_s", "iq1_m"),
-    2: ("iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "q2_k_s", "q2_k"),
-    3: ("iq3_xxs", "iq3_xs", "q3_k_s", "iq3_s", "iq3_m", "q3_k_m", "q3_k_l"),
-    4: ("iq4_xs", "q4_k_s", "q4_k_m"),
-    5: ("q5_k_s", "q5_k_m"),
-    6: ("q6_k",),
+    2: ("iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "q2_k_s", "q2_k", "q2_k_l"),
+    3: ("iq3_xxs", "iq3_xs", "q3_k_s", "iq3_s", "iq3_m", "q3_k_m", "q3_k_l", "q3_k_xl"),
+    4: ("iq4_xs", "q4_k_s", "q4_k_m", "q4_k_l"),
+    5: ("q5_k_s", "q5_k_m", "q5_k_l"),
+    6: ("q6_k", "q6_k_l"),
     8: ("q8_0",),
 }
 TYPES = [quant for types in LADDER.values() for quant in types]
@@ -21,6 +23,17 @@ SETTLED_WIDTH, RIVAL_SIZE = 4, 0.9
 
 Sizes = Mapping[str, int]
 Measure = Callable[[str], Scores]
+
+
+def worthwhile(sizes: Sizes) -> dict[str, int]:
+    """Without a large-head type that adds nothing to its plain one, or that costs as much as the next width."""
+    width_of = {quant: width for width, types in LADDER.items() for quant in types}
+
+    def is_a_step(quant: str) -> bool:
+        wider = [size for other, size in sizes.items() if width_of[other] > width_of[quant]]
+        return sizes.get(LARGE_HEADS[quant], 0) < sizes[quant] < min(wider, default=math.inf)
+
+    return {quant: size for quant, size in sizes.items() if quant not in LARGE_HEADS or is_a_step(quant)}
 
 
 def _widths(sizes: Sizes) -> dict[int, list[str]]:
@@ -52,11 +65,11 @@ def best(sizes: Sizes, measure: Measure | None) -> str:
     return rivals[0] if rivals and measure is not None and not closer(measure(largest), measure(rivals[0])) else largest
 
 
-def smallest(sizes: Sizes, measure: Measure, kl: float) -> str | None:
-    """The smallest of the types in `sizes` whose mean KL divergence is at most `kl` on every text."""
+def smallest(sizes: Sizes, measure: Measure, tolerance: Tolerance) -> str | None:
+    """The smallest of the types in `sizes` that is within the tolerance on every text."""
 
     def passes(quant: str) -> bool:
-        return worst_kl(measure(quant)) <= kl
+        return tolerance.allows(measure(quant))
 
     def passing_type(width: int) -> str | None:
         return next(filter(passes, _contenders(width, widths[width], sizes)), None)

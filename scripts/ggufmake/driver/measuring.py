@@ -8,6 +8,7 @@ from ggufmake import files, paths
 from ggufmake.config import Config
 from ggufmake.driver.plan import Wildcards
 from ggufmake.driver.step import Param
+from ggufmake.measurements import SELF_WRITTEN
 from ggufmake.text import texts
 from ggufmake.text.texts import SELF
 
@@ -32,7 +33,7 @@ def _folder(location: str) -> str:
 class Measuring:
     def __init__(self, config: Config) -> None:
         self._config = config
-        named = config.evaluation.texts or {"self-written": SELF}
+        named = config.evaluation.texts or {SELF_WRITTEN: SELF}
         self._locations = {_folder(location): "" if location == SELF else location for location in named.values()}
         self.text_folders = [_folder(location) for location in named.values()]
         self.text_names = Param(json.dumps(list(named)), list(named))

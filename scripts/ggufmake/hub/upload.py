@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from huggingface_hub.utils.sha import git_hash
 from ggufmake import console, files
 from ggufmake.errors import UserError
 from ggufmake.hub import checksums
+from ggufmake.hub.card_header import Card
 from ggufmake.hub.repository import LOG_IN
 
 # The Hub keeps nothing larger in git itself.
@@ -89,6 +91,20 @@ def inspect(repository: str) -> Remote | None:
             hf_raise_for_status(response)
             ours = {checksums.NAME, *checksums.parse(response.text)}
     return Remote(info.private is True, info.sha, listing, ours)
+
+
+def validate(card: Card, repository: str, remedy: str) -> None:
+    """Asks the Hub whether it would take the card's header. The library asks only once every file has gone up."""
+    request = {"content": str(Card(card.header)), "repoType": "model"}
+    with _explaining(repository):
+        response = get_session().post(
+            f"{constants.ENDPOINT}/api/validate-yaml", json=request, headers=build_hf_headers()
+        )
+        if response.status_code != HTTPStatus.BAD_REQUEST:
+            hf_raise_for_status(response)
+            return
+        complaints = [str(error.get("message")) for error in response.json().get("errors", [])]
+    raise UserError(f"The Hub refuses the model card's header: {_without_secrets('; '.join(complaints))}", remedy)
 
 
 def _is_same(entry: RepoFile, path: Path, sha256: str) -> bool:

@@ -4,12 +4,13 @@ import math
 from dataclasses import asdict
 from pathlib import Path
 
-from ggufmake import files, manifest, paths
+from ggufmake import files
 from ggufmake.errors import UserError
 from ggufmake.llama.batches import BatchedModel, Passage
 from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model
 from ggufmake.measurements import EvaluationText
+from ggufmake.stages.evaluate import retrieval
 from ggufmake.text import openings, self_sample, texts
 from ggufmake.text.chats import ChatRenderer
 
@@ -46,18 +47,15 @@ def load(path: Path) -> tuple[EvaluationText, list[Passage]]:
 
 def compose(build: Build, base: Path, location: str, effort: float) -> dict[str, object]:
     """From the user's text or, with no location, as the model writes them."""
-    name = manifest.read(base)["model"]
+    with Model(build, base, vocab_only=True) as vocabulary:
+        if vocabulary.embeds:
+            return retrieval.compose(build, base, location, effort)
     wanted = round(TOKENS_AT_EFFORT_1 * effort)
     with BatchedModel(build, base, simulated=bool(location)) as model:
-        if model.embeds:
-            raise UserError(
-                f"{name} is an embedding model. An evaluation compares next-token predictions, and it makes none.",
-                f"Ask for {paths.SUMMARY.format(model=name)}, which gives each type's size and tries its embeddings.",
-            )
         if location:
             passages = chunks(build, model, location, wanted)
         else:
-            label = f"Writing the evaluation text of {name}"
+            label = f"Writing the evaluation text of {base.stem}"
             passages = self_sample.write(build, base, model, openings.EVALUATION, wanted, label)
         entries = [{"text": self_sample.spell(model, passage), **asdict(passage)} for passage in passages]
     about: EvaluationText = {

@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufmake import console, manifest
+from ggufmake import console
 from ggufmake.errors import UserError
 from ggufmake.llama.batches import BatchedModel
 from ggufmake.llama.build import Build
 from ggufmake.stages.evaluate import passages as passages_file
+from ggufmake.stages.evaluate import retrieval
 
 QUANTUM = 2.0**-13
 HEAD = np.dtype([("entries", "<u4"), ("top", "<u4"), ("loss", "<f4")])
@@ -69,8 +70,12 @@ def read(path: Path) -> Iterator[Prediction]:
 
 def run(base: Path, passages: Path, build: Build, output: Path) -> None:
     """Run the unquantized model over the passages."""
+    label = f"Running {base.name} for the reference"
+    if trial := retrieval.load(passages):
+        output.write_bytes(retrieval.outputs(build, base, trial, label, as_served=False).astype("<f4").tobytes())
+        return
     (about, text), random = passages_file.load(passages), np.random.default_rng(0)
-    progress = console.Progress(f"Running {manifest.read(base)['file']} for the reference", about["tokens"])
+    progress = console.Progress(label, about["tokens"])
     with BatchedModel(build, base) as model, output.open("wb") as file:
         for logits, passage in zip(model.logits(text, progress), text, strict=True):
             for row, target in zip(logits, passage.targets, strict=True):

@@ -13,14 +13,22 @@ FEWEST_RUNS = 8
 RESAMPLES = 200
 
 
-def _mean(values: Values) -> Estimate:
+def mean(values: Values) -> Estimate:
     return {"value": float(values.mean()), "error": float(values.std(ddof=1) / np.sqrt(len(values)))}
 
 
 def _exp_of_mean(values: Values) -> Estimate:
-    mean = _mean(values)
-    value = float(np.exp(mean["value"]))
-    return {"value": value, "error": value * mean["error"]}
+    exponent = mean(values)
+    value = float(np.exp(exponent["value"]))
+    return {"value": value, "error": value * exponent["error"]}
+
+
+def _runs(values: Values) -> list[Values]:
+    return np.array_split(values, max(FEWEST_RUNS, len(values) // RUN_LENGTH))
+
+
+def means_of_runs(values: Values) -> list[float]:
+    return [float(f"{run.mean():.6g}") for run in _runs(values)]
 
 
 def _percentile(runs: list[Values], rank: float) -> Estimate:
@@ -31,13 +39,12 @@ def _percentile(runs: list[Values], rank: float) -> Estimate:
 
 def summarize(divergence: Values, loss: Values, reference_loss: Values, same_top: Values) -> Score:
     """The means and their errors are defined as in llama-perplexity. It gives the percentile no error."""
-    runs = np.array_split(divergence, max(FEWEST_RUNS, len(divergence) // RUN_LENGTH))
     return {
-        "kl": _mean(divergence),
-        "kl_99": _percentile(runs, 99),
+        "kl": mean(divergence),
+        "kl_99": _percentile(_runs(divergence), 99),
         "perplexity": _exp_of_mean(loss),
         "reference_perplexity": _exp_of_mean(reference_loss),
         "perplexity_ratio": _exp_of_mean(loss - reference_loss),
-        "same_top": _mean(same_top),
-        "kl_by_run": [float(f"{run.mean():.6g}") for run in runs],
+        "same_top": mean(same_top),
+        "kl_by_run": means_of_runs(divergence),
     }

@@ -1,19 +1,25 @@
 """Stage: gathers all that a model's users need into one folder, which holds nothing private."""
 
 import hashlib
+import math
 from pathlib import Path
 from typing import Any
 
 from ggufmake import console, digests, files, manifest, paths, records
 from ggufmake.errors import UserError
 from ggufmake.hub import checksums
-from ggufmake.llama import imatrix_file
+from ggufmake.hub.card_header import Card
+from ggufmake.llama import hub_choice, imatrix_file, memory, retrieval
 from ggufmake.llama.build import Build
 from ggufmake.llama.gguf_file import GgufFile
 from ggufmake.llama.runtime import Model
 from ggufmake.manifest import Manifest, Provenance
 from ggufmake.source import card, selection
+from ggufmake.stages.evaluate.comparison import hardest
 from ggufmake.stages.publish import model_card, modelfile, parts, privacy
+from ggufmake.stages.publish.release import Release, Shipped, leading, measured
+from ggufmake.stages.report import charts
+from ggufmake.stages.report.contents import Report
 from ggufmake.text import texts
 
 
@@ -48,7 +54,7 @@ def _calibration(manifests: list[Manifest], ours: list[Path], supplied: str) -> 
         imatrix = imatrix_file.without_folders(Path(supplied).read_bytes())
         for use in uses:
             use["sha256"] = hashlib.sha256(imatrix).hexdigest()
-        return {uses[0]["file"]: imatrix} | shipped
+        return {hub_choice.hidden(uses[0]["file"]): imatrix} | shipped
     return shipped
 
 
@@ -57,71 +63,116 @@ def _header(build: Build, gguf: Path) -> bytes:
         return file.read(min(tensor.offset for tensor in GgufFile(gguf, build).tensors.values()))
 
 
+def _place(build: Build, gguf: Path, name: str, record: Manifest, limit: float, folder: Path) -> Shipped:
+    """Puts a file and its manifest in the folder."""
+    if record["size"] > limit:
+        previous = Path(paths.PUBLISH.format(model=record["model"]))
+        record["split_size"] = int(limit)
+        record["parts"] = parts.place(build, gguf, record["sha256"], int(limit), previous / name, folder)
+    else:
+        digests.link(gguf, folder / name)
+    files.write_json(paths.manifest_of(folder / name), record)
+    return Shipped(name, record)
+
+
+def _names(model: str, manifests: dict[Path, Manifest], base: Path | None, lora: Path | None) -> dict[Path, str]:
+    """Downloaders choose by the type in a file's name, and must not be given an adapter for a model."""
+    names = {gguf: hub_choice.hidden(gguf.name) if gguf == lora else gguf.name for gguf in manifests}
+    if base:
+        typed = Path(paths.QUANT.format(model=model, quant=manifests[base]["type"]))
+        if typed in manifests:  # `quants` has that very type
+            del names[base]
+        else:
+            names[base] = typed.name
+    return names
+
+
+def _plot(report: Report) -> bytes:
+    scores = [hardest(entry["quality"]) for entry in report["files"]]
+    return charts.png(charts.quality(report["files"], scores, report["recommendation"]["type"]))
+
+
+def _announce(release: Release) -> None:
+    name, lead = release.name, release.lead.type
+    if len(release.files) > 1 and not release.report:
+        report = paths.REPORT.format(model=name)
+        console.say(f"{name}: the card leads with {lead}. For a measured choice and a plot, also ask for {report}")
+    if not release.repository:
+        console.say(f"{name}: set `publish_to`, and the card will show how to run it straight from the Hub.")
+
+
 def run(
     name: str,
     quants: list[str],
+    usual_bits: dict[str, float],
+    base_files: list[Path],
     lora_files: list[Path],
     calibration_files: list[Path],
+    report_files: list[Path],
     imatrix: str,
     split_size: int,
+    context: int,
+    repository: str,
+    card_text: str,
     own_card: str,
     own_modelfile: str,
     build: Build,
     output: Path,
 ) -> None:
     """Fill the folder of `output`, its list of checksums. A publisher's own card or Modelfile is only listed."""
-    build, folder, lora = build, output.parent, next(iter(lora_files), None)
-    quantized = [Path(paths.QUANT.format(model=name, quant=quant)) for quant in quants]
-    originals = {gguf: manifest.read(gguf) for gguf in (*quantized, *filter(None, [lora]))}
+    folder, words = output.parent, Card.read(Path(card_text)) if card_text else Card()
+    base, lora, report_file = (next(iter(given), None) for given in (base_files, lora_files, report_files))
+    quantized = {Path(paths.QUANT.format(model=name, quant=quant)): quant for quant in quants}
+    originals = {gguf: manifest.read(gguf) for gguf in (*quantized, *filter(None, [base, lora]))}
     published = {gguf: privacy.public(record) for gguf, record in originals.items()}
-    origin = originals[quantized[0]]
-    adapter = originals[lora or quantized[0]].get("adapter")
-    folders = [source["source"] for source in (origin["source"], adapter) if source and not source["commit"]]
+    first = next(iter(quantized))
+    source, adapter = originals[first]["source"], originals[lora or first].get("adapter")
+    folders = [each["source"] for each in (source, adapter) if each and not each["commit"]]
     privacy.refuse_leaks({gguf.name: _header(build, gguf) for gguf in originals}, folders)
 
-    header, licences = _legal(origin["source"])
+    header, licences = _legal(source)
     if adapter:
         licences |= {f"adapter-{file}": content for file, content in _legal(adapter)[1].items()}
     calibration = _calibration([published[gguf] for gguf in quantized], calibration_files, imatrix)
+    shipped = {  # llama.cpp reads an adapter only whole
+        gguf: _place(build, gguf, file, published[gguf], math.inf if gguf == lora else split_size, folder)
+        for gguf, file in _names(name, published, base, lora).items()
+    }
+    offered = [measured(name, quant, shipped[gguf], usual_bits.get(quant)) for gguf, quant in quantized.items()]
+    report = files.read_json(report_file) if report_file else None
 
-    limit, previous = split_size, Path(paths.PUBLISH.format(model=name))
-    for gguf, record in published.items():
-        if record["size"] > limit and gguf != lora:  # llama.cpp reads an adapter only whole
-            record["split_size"] = limit
-            record["parts"] = parts.place(build, gguf, record["sha256"], limit, previous, folder)
-        else:
-            digests.link(gguf, folder / gguf.name)
-        files.write_json(paths.manifest_of(folder / gguf.name), record)
-
-    first = min(quantized, key=lambda gguf: "parts" in published[gguf])
     with Model(build, first, vocab_only=True) as model:
-        ollama = modelfile.compose(build, model, published[first], lora.name if lora else None)
-        release = model_card.Release(
+        release = Release(
             name=name,
-            files=[
-                model_card.measured(name, quant, published[gguf]) for quant, gguf in zip(quants, quantized, strict=True)
-            ],
-            lora=published[lora] if lora else None,
-            source_header=header,
+            kind="reranker" if retrieval.reranks(build, model, first) else "embedding" if model.embeds else "text",
+            repository=repository,
+            files=sorted(offered, key=lambda file: (file.size, file.type)),
+            lead=leading(offered, report),
+            unquantized=shipped.get(base) if base else None,
+            lora=shipped[lora] if lora else None,
+            report=report,
+            overhead=memory.overhead(build, first, context),
+            source_header={"license": model.metadata("general.license")} | header,
             licences=list(licences),
             calibration=list(calibration),
-            ollama=ollama,
-            embeds=model.embeds,
         )
-    if ollama.text:
+        ollama = modelfile.compose(build, model, release.lead.record, release.lora.name if release.lora else None)
+    if release.kind != "reranker":  # Ollama cannot rerank
         files.write_text(folder / modelfile.NAME, ollama.text)
-    else:
-        console.say(f"{name}: {ollama.notes[0]}")
-    files.write_text(folder / "README.md", model_card.compose(release))
+    files.write_text(folder / model_card.NAME, str(model_card.compose(release, words, ollama.notes)))
     theirs = [Path(path) for path in (own_card, own_modelfile) if path]
     for path in theirs:
         (folder / path.name).unlink(missing_ok=True)
-        console.say(f"{path} has your edits, so it stays as it is. Delete it to get an up-to-date one.")
-    written = {path.name: path.read_bytes() for path in (*folder.iterdir(), *theirs) if path.suffix != ".gguf"}
+        advice = " Words in a `card_text` file would be kept in it." * (path.name == model_card.NAME)
+        console.say(f"{path} has your edits, so it stays as it is. Delete it to get an up-to-date one.{advice}")
+    weights = {piece for file in shipped.values() for piece in file.pieces}
+    written = {path.name: path.read_bytes() for path in (*folder.iterdir(), *theirs) if path.name not in weights}
     privacy.refuse_leaks(written, folders)
 
-    for file, content in (licences | calibration).items():
+    for file, content in (licences | calibration | ({model_card.PLOT: _plot(report)} if report else {})).items():
         if (folder / file).exists() or file == checksums.NAME:
             raise UserError(f"Two files to publish are both named {file}.", "Rename the imatrix.")
         (folder / file).write_bytes(content)
     checksums.write(output, [*folder.iterdir(), *theirs])
+    if not own_card:
+        _announce(release)

@@ -1,192 +1,206 @@
-"""A publish folder's README.md, which the Hub shows as the model card."""
+"""A publish folder's README.md, which the Hub shows as the model card. It is for someone who wants one file."""
 
-import re
-import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-import yaml
-from tabulate import tabulate
-
-from ggufmake import console, files, paths
-from ggufmake.hub import checksums
-from ggufmake.manifest import Manifest, Provenance, llama_cpp_version
-from ggufmake.measurements import FileEvaluation, Score, SmokeTest, Stats
+from ggufmake import console
+from ggufmake.hub.card_header import Card
+from ggufmake.manifest import Provenance, llama_cpp_version
 from ggufmake.stages import summary
-from ggufmake.stages.publish import modelfile
-from ggufmake.stages.report.tables import Cell, estimate
+from ggufmake.stages.evaluate.comparison import hardest
+from ggufmake.stages.publish import markdown, usage
+from ggufmake.stages.publish.markdown import code, plain
+from ggufmake.stages.publish.release import USUAL_TYPE, Measured, Release, Shipped
+from ggufmake.stages.report import tables
 
+NAME, PLOT = "README.md", "quality.png"
 CARRIED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+KEY_FIGURES = ("mean KL", "same top token, %", "mean cosine", "top-ten overlap, %")
 
 
-@dataclass(frozen=True)
-class Measured:
-    """A file's published manifest, and the reports on it."""
-
-    record: Manifest
-    stats: Stats
-    smoke: SmokeTest
-    evaluation: FileEvaluation | None
-
-    @property
-    def entry_point(self) -> str:
-        return (self.record["parts"][0] if "parts" in self.record else self.record)["file"]
-
-
-@dataclass(frozen=True)
-class Release:
-    name: str
-    files: list[Measured]
-    lora: Manifest | None
-    source_header: dict[str, Any]
-    licences: list[str]
-    calibration: list[str]
-    ollama: modelfile.Modelfile
-    embeds: bool
-
-    @property
-    def source(self) -> Provenance:
-        return self.files[0].record["source"]
-
-    @property
-    def merged_adapter(self) -> Provenance | None:
-        return None if self.lora else self.files[0].record.get("adapter")
-
-
-def measured(model: str, quant: str, record: Manifest) -> Measured:
-    """An evaluation counts only if it was made on these very bytes."""
-    stats, smoke, evaluation = (
-        Path(pattern.format(model=model, quant=quant)) for pattern in (paths.STATS, paths.SMOKE, paths.EVALUATION)
-    )
-    found = files.read_json(evaluation) if evaluation.exists() else None
-    current = found if found and found["sha256"] == record["sha256"] else None
-    return Measured(record, files.read_json(stats), files.read_json(smoke), current)
-
-
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
-def _code(value: object) -> str:
-    """Text from the model, its source or the config goes in code spans and blocks, where it cannot act as markup."""
-    text = " ".join(console.inert(str(value)).split())
-    fence = _fence(text, 1)
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
-
-
-def _block(text: str, language: str = "text") -> str:
-    return f"{_fence(text, 3)}{language}\n{console.inert(text)}\n{_fence(text, 3)}"
-
-
-def _table(headers: list[str], rows: list[list[str]]) -> str:
-    return tabulate(
-        [[cell.replace("|", r"\|") for cell in row] for row in rows], headers, "github", disable_numparse=True
-    )
+def _repository(source: Provenance) -> str:
+    """A GGUF's source goes on to name the file."""
+    return "/".join(source["source"].split("/")[:2])
 
 
 def _origin(source: Provenance) -> str:
-    name = source["source"]
     if not source["commit"]:
-        return f"the folder {_code(name)}"
-    return f"[{name}](https://huggingface.co/{name}/tree/{source['commit']})"
+        return f"a local copy, {code(source['source'])}"
+    return f"[{plain(source['source'])}](https://huggingface.co/{_repository(source)}/tree/{source['commit']})"
 
 
-def _metadata(release: Release) -> str:
+def _link(release: Release, name: str, label: str = "") -> str:
+    folder = f"https://huggingface.co/{release.repository}/resolve/main/" if release.repository else ""
+    return f"[{plain(label or name)}]({folder}{quote(name)})"
+
+
+def _links(release: Release, file: Shipped) -> str:
+    first, *others = file.pieces
+    return ", ".join([_link(release, first), *(_link(release, name, f"part {n}") for n, name in enumerate(others, 2))])
+
+
+def _header(release: Release) -> dict[str, Any]:
     header, source = release.source_header, release.source
     fields = {key: header[key] for key in CARRIED if header.get(key)}
     if source["commit"]:
-        fields["base_model"] = source["source"]
+        fields["base_model"] = _repository(source)
         fields["base_model_relation"] = "finetune" if release.merged_adapter else "quantized"
     else:  # a folder has no id, so the nearest that the Hub knows is the one that its own card names
         fields |= {key: header[key] for key in ("base_model", "base_model_relation") if header.get(key)}
-    fields["tags"] = ["gguf", "ggufmake"]
-    return f"---\n{yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)}---"
+    has_imatrix = any(file.record["inputs"]["imatrix"] for file in release.files)
+    return fields | {"tags": ["gguf", "ggufmake", *["imatrix"] * has_imatrix]}
 
 
 def _introduction(release: Release) -> Iterator[str]:
-    yield f"# {_code(release.name)} in GGUF"
+    yield f"# {plain(release.name)} in GGUF"
     merged = f", with the adapter from {_origin(release.merged_adapter)} merged in" if release.merged_adapter else ""
-    yield f"Quantized for llama.cpp from {_origin(release.source)}{merged}."
     licence = release.source_header.get("license_name") or release.source_header.get("license")
-    terms = f"The source's licence is {_code(licence)}." if licence else "The source's model card names no licence."
-    links = ", ".join(f"[{name}]({name})" for name in release.licences)
-    yield f"{terms} See {links}." if links else terms
+    terms = f"The source's licence is {code(licence)}" if licence else "The source names no licence"
+    links = ", ".join(_link(release, name) for name in release.licences)
+    yield (
+        f"These files are quantized for llama.cpp from {_origin(release.source)}{merged}. "
+        f"{terms}{f': see {links}' if links else ''}."
+    )
+
+
+def _why(release: Release) -> str:
+    if len(release.files) == 1:
+        return ""
+    if release.report:  # its last advice is for the publisher
+        return plain(release.report["recommendation"]["reason"].removesuffix(" Try a type with more bits."))
+    subject = "It is" if release.lead.type == USUAL_TYPE else f"It is the nearest here to {USUAL_TYPE.upper()},"
+    return f"{subject} the usual balance of size and quality."
+
+
+def _start(release: Release) -> Iterator[str]:
+    lead = release.lead
+    offer = f"**Start with {lead.type.upper()}:** {_links(release, lead)}, {console.size(lead.size)}."
+    yield f"{offer} {_why(release)}".strip()
+    commands = usage.from_the_hub(release) if release.repository else usage.from_a_copy(release)
+    yield markdown.block("\n".join(commands), "sh")
+    if lora := release.lora:
+        yield (
+            f"{_link(release, lora.name)} is a LoRA adapter for these files, in GGUF format, "
+            f"from {_origin(lora.record['adapter'])}."
+        )
+
+
+def _limits(release: Release) -> Iterator[str]:
+    found = []
+    for file in (*release.files, *filter(None, [release.lora])):
+        for name, check in file.record["checks"].items():
+            found += [f"{limit.rstrip('.')}." for limit in check.get("limits", [])]
+            if "reason" in check:
+                found.append(
+                    f"The {name.replace('_', ' ')} check: {check['result']}. {check['reason'].splitlines()[0]}"
+                )
+    if found:
+        yield "## Known limits"
+        yield markdown.bullets(dict.fromkeys(found))
+
+
+def _key_figures(file: Shipped) -> dict[str, str]:
+    cells = tables.quality(hardest(file.quality)) if isinstance(file, Measured) and file.quality else {}
+    return {name: cell.text for name, cell in cells.items() if name in KEY_FIGURES}
 
 
 def _files(release: Release) -> Iterator[str]:
-    yield "## Files"
+    yield "## Which file to take"
+    columns = [*dict.fromkeys(name for file in release.files for name in _key_figures(file))]
+    rows = []
+    for file in release.models:
+        kind = file.type.upper() + ", unquantized" * (file is release.unquantized)
+        sizes = map(console.size, (file.size, release.memory(file)))
+        figures = (_key_figures(file).get(name, "") for name in columns)
+        rows.append([_links(release, file), f"**{kind}**" if file is release.lead else kind, *sizes, *figures])
+    yield markdown.table(["file", "type", "size", "memory", *columns], rows)
+    yield f"Memory is the RAM or VRAM that a file needs with a context of {release.overhead.context:,} tokens."
+    choices = {
+        f"{budget // 10**9} GB" if budget >= 10**9 else f"{budget // 10**6} MB": file.type.upper()
+        for budget, file in release.by_memory().items()
+    }
+    if len(choices) > 1:
+        yield markdown.table(["memory to spare", "best file that fits"], choices.items())
+    elif choices and len(release.files) > 1:
+        yield "With {} to spare, you can run the best of them, {}.".format(*choices.popitem())
+
+
+def _quality(release: Release) -> Iterator[str]:
+    if scores := next((file.quality for file in release.files if file.quality), None):
+        yield "## Quality"
+        where = " The figures are each file's worst over the texts below." * (len(scores) > 1)
+        yield tables.explain_figures(hardest(scores)["text"]) + where
+    if release.report:
+        yield f"![Each file's distance from the unquantized model, against its size]({PLOT})"
+
+
+def _measurements(release: Release) -> Iterator[str]:
+    scored = [(file, text, tables.quality(score)) for file in release.files for text, score in file.quality.items()]
+    if scored:
+        rows = [
+            [file.type.upper(), code(text), str(file.quality[text]["text"]["tokens"]), *map(str, cells.values())]
+            for file, text, cells in scored
+        ]
+        yield markdown.table(["type", "text", "tokens", *scored[0][2]], rows)
+        yield "Each ± is one standard error."
     rows = [
         [
-            _code(file.entry_point) + (f" (first of {len(parts)})" if (parts := file.record.get("parts")) else ""),
-            file.record["type"].upper(),
-            console.size(file.record["size"]),
+            file.type.upper(),
             f"{file.stats['bits_per_weight']:.2f}",
             f"{max(tensor['relative_rmse'] for tensor in file.stats['tensors']):.1%}",
             "yes" if file.record["inputs"]["imatrix"] else "no",
         ]
         for file in release.files
     ]
-    yield _table(["file", "type", "size", "bits per weight", "worst tensor's relative RMSE", "imatrix"], rows)
-    if release.lora:
-        yield f"{_code(release.lora['file'])} is a LoRA adapter for them, from {_origin(release.lora['adapter'])}."
+    yield markdown.table(["type", "bits per weight", "worst tensor's relative RMSE", "imatrix"], rows)
 
 
-def _figures(score: Score) -> list[Cell]:
-    return [*map(estimate, (score["kl"], score["kl_99"], score["perplexity"])), estimate(score["same_top"], 100)]
-
-
-def _quality(release: Release) -> Iterator[str]:
-    evaluated = [(file.record["type"].upper(), file.evaluation["texts"]) for file in release.files if file.evaluation]
-    rows = [
-        [kind, _code(text), str(score["text"]["tokens"]), *map(str, _figures(score))]
-        for kind, texts in evaluated
-        for text, score in texts.items()
-    ]
-    if rows:
-        yield "## Distance from the unquantized model"
-        yield _table(["type", "text", "tokens", "mean KL", "99% KL", "perplexity", "same top token, %"], rows)
-        yield "Each ± is one standard error."
-
-
-def _usage(release: Release) -> Iterator[str]:
-    yield "## Use"
-    server = ["llama-server", "-m", release.files[0].entry_point, *(["--embeddings"] if release.embeds else [])]
-    commands = [
-        ["sha256sum", "-c", checksums.NAME],
-        server + (["--lora", release.lora["file"]] if release.lora else []),
-    ]
-    if release.ollama.text:
-        tag = re.sub(r"[^a-z0-9.]+", "-", release.name.lower()).strip("-.") or "model"
-        commands.append(["ollama", "create", tag, "-f", modelfile.NAME])
-    yield _block("\n".join(map(shlex.join, commands)), "sh")
-    if release.ollama.notes:
-        yield "For Ollama:"
-        yield _block("\n".join(release.ollama.notes))
+def _after_downloading(release: Release, ollama_notes: list[str]) -> Iterator[str]:
+    if release.repository:
+        yield markdown.block("\n".join(usage.from_a_copy(release)), "sh")
+    if any("parts" in file.record for file in release.models):
+        yield "Of a split file, download every part into one folder, and give llama.cpp the first."
+    if ollama_notes:
+        yield "With the Modelfile, in Ollama:"
+        yield markdown.bullets(ollama_notes)
 
 
 def _trials(release: Release) -> Iterator[str]:
-    yield "## Checks and smoke tests"
     for file in release.files:
-        yield _block(summary.describe(Path(file.record["file"]), file.record, file.stats, file.smoke).rstrip())
+        yield markdown.block(summary.describe(Path(file.name), file.record, file.stats, file.smoke).rstrip())
 
 
 def _provenance(release: Release) -> Iterator[str]:
-    yield "## How they were made"
-    record = release.files[0].record
+    record = release.lead.record
     yield (
-        f"With ggufmake {record['packages']['ggufmake']} and llama.cpp {llama_cpp_version(record['llama_cpp'])}. "
+        f"They were made with ggufmake {record['packages']['ggufmake']} and llama.cpp "
+        f"{llama_cpp_version(record['llama_cpp'])}. "
         "The `.json` beside each file is its manifest: `ggufmake verify FILE` checks the file against it, "
         "and `ggufmake rebuild MANIFEST` makes the same bytes again."
     )
     for file in release.files:
         if recipe := file.record.get("recipe"):
-            yield f"{_code(file.record['file'])} is tuned by running the model. {recipe['reproducibility']}"
+            yield f"{code(file.name)} is tuned by running the model. {recipe['reproducibility']}"
     if release.calibration:
-        yield f"A rebuild reuses what varies with the CPU: {', '.join(map(_code, release.calibration))}."
+        yield f"A rebuild reuses what varies with the CPU: {', '.join(map(code, release.calibration))}."
 
 
-def compose(release: Release) -> str:
-    sections = (_introduction, _files, _quality, _usage, _trials, _provenance)
-    return "\n\n".join([_metadata(release), *(part for section in sections for part in section(release))]) + "\n"
+def compose(release: Release, own: Card, ollama_notes: list[str]) -> Card:
+    """`own` is the publisher's text. The keys of its header replace ours, and an empty one removes ours."""
+    parts = [
+        *_introduction(release),
+        *_start(release),
+        *filter(None, [own.body]),
+        *_limits(release),
+        *_files(release),
+        *_quality(release),
+        "## Details",
+        *markdown.folded("Running a downloaded file", _after_downloading(release, ollama_notes)),
+        *markdown.folded("All measurements", _measurements(release)),
+        *markdown.folded("Checks and smoke tests", _trials(release)),
+        *markdown.folded("How the files were made", _provenance(release)),
+    ]
+    header = {key: value for key, value in (_header(release) | own.header).items() if value is not None}
+    return Card(header, "\n\n".join(parts))

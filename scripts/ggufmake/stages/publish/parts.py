@@ -44,14 +44,17 @@ def check(build: Build, whole: GgufFile, parts: list[Path], limit: int) -> None:
 
 
 def place(build: Build, gguf: Path, sha256: str, limit: int, previous: Path, folder: Path) -> list[Part]:
-    """Puts the parts in the folder, and returns their entries for the manifest."""
-    if entries := _unchanged(paths.manifest_of(previous / gguf.name), sha256, limit):
+    """Puts the parts in the folder, and returns their entries for the manifest.
+
+    `previous` is where the whole file would lie in the last publish folder. The parts are named after it.
+    """
+    if entries := _unchanged(paths.manifest_of(previous), sha256, limit):
         for entry in entries:
-            digests.link(previous / entry["file"], folder / entry["file"])
+            digests.link(previous.with_name(entry["file"]), folder / entry["file"])
         return entries
     whole = GgufFile(gguf, build)
     with tempfile.TemporaryDirectory() as scratch:
         parts = splitter.split(build, whole, limit, Path(scratch))
         check(build, whole, parts, limit)
-        parts = [part.replace(folder / part.name) for part in parts]
+        parts = [part.replace(folder / (previous.stem + part.name.removeprefix(gguf.stem))) for part in parts]
     return [{"file": part.name, "size": part.stat().st_size, "sha256": digests.of(part)} for part in parts]

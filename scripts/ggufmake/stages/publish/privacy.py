@@ -41,5 +41,5 @@ def refuse_leaks(contents: dict[str, bytes], sources: Iterable[str]) -> None:
             if pattern.search(content):
                 raise UserError(
                     f"{name} would publish the private path {folder}.",
-                    "Remove it from the model's config entry, or from the source's README.md or chat template.",
+                    "Remove it from the model's entry or `card_text`, or from the source's README.md or chat template.",
                 )

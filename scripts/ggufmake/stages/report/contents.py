@@ -1,9 +1,9 @@
 """The one record that the page, the JSON and the console all show."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from ggufmake.manifest import Check, Part
-from ggufmake.measurements import Answer, Estimate, EvaluationText, ImatrixReport, Score, Speed, TensorStats
+from ggufmake.measurements import Answer, AnyScore, Estimate, EvaluationText, ImatrixReport, Speed, TensorStats
 
 
 class TypedFile(Part):
@@ -14,7 +14,7 @@ class FileEntry(TypedFile):
     bits_per_weight: float
     memory: int
     imatrix: bool
-    quality: dict[str, Score]
+    quality: dict[str, AnyScore]
     speed: Speed
     replies: list[Answer]
     checks: dict[str, Check]
@@ -22,7 +22,7 @@ class FileEntry(TypedFile):
 
 
 class TextEntry(EvaluationText):
-    reference_perplexity: Estimate
+    reference_perplexity: NotRequired[Estimate]
 
 
 class Recommendation(TypedDict):

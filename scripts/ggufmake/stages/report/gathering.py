@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from ggufmake import files, manifest
 from ggufmake.llama.memory import Overhead
 from ggufmake.manifest import Manifest
-from ggufmake.measurements import Rate, Score
+from ggufmake.measurements import AnyScore, ImatrixReport, Rate, Speed
 from ggufmake.stages.evaluate import comparison
 from ggufmake.stages.report import recommendation
 from ggufmake.stages.report.contents import FileEntry, Report, TextEntry, TypedFile
 
-SPEEDS: tuple[Literal["generation", "prompt"], ...] = ("generation", "prompt")
-Figure = TypeVar("Figure", Score, Rate)
+Figure = TypeVar("Figure", AnyScore, Rate)
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,14 @@ def _file(sources: Sources, overhead: Overhead) -> FileEntry:
         "imatrix": bool(record["inputs"]["imatrix"]),
         "quality": files.read_json(sources.evaluation)["texts"],
         "speed": speed,
-        "replies": files.read_json(sources.smoke)["replies"],
+        "replies": files.read_json(sources.smoke).get("replies", []),
         "checks": record["checks"],
         "tensors": stats["tensors"],
     }
+
+
+def rates(speed: Speed) -> dict[str, Rate]:
+    return ({"generation": speed["generation"]} if "generation" in speed else {}) | {"prompt": speed["prompt"]}
 
 
 def _mark_trade_offs(measured: list[tuple[int, Figure]], beats: Callable[[Figure, Figure], bool]) -> None:
@@ -63,25 +66,42 @@ def compare(entries: list[FileEntry]) -> None:
                 for other in entries
                 if other is not entry and comparison.within_noise(ours, other["quality"])
             ]
-    for kind in SPEEDS:
-        _mark_trade_offs([(entry["size"], entry["speed"][kind]) for entry in entries], comparison.faster)
+    for kind in rates(entries[0]["speed"]):
+        _mark_trade_offs([(entry["size"], rates(entry["speed"])[kind]) for entry in entries], comparison.faster)
 
 
-def gather(origin: Path, sources: list[Sources], memory: Path, imatrix: Path | None) -> Report:
-    original, overhead = manifest.load(origin), Overhead(**files.read_json(memory))
-    entries = sorted((_file(each, overhead) for each in sources), key=lambda entry: (entry["size"], entry["type"]))
+def assemble(
+    model: str,
+    unquantized: TypedFile,
+    llama_cpp: str,
+    entries: list[FileEntry],
+    overhead: Overhead,
+    imatrix: ImatrixReport | None = None,
+) -> Report:
+    """From the measurements of any files of one model. No two may have the same `type`, which is their label."""
+    entries = sorted(entries, key=lambda entry: (entry["size"], entry["type"]))
     texts: dict[str, TextEntry] = {}
     for entry in entries:  # every file repeats what is true of the text
         for name, score in entry["quality"].items():
-            texts[name] = {**score.pop("text"), "reference_perplexity": score.pop("reference_perplexity")}
+            texts[name] = {**score.pop("text")}
+            if "kl" in score:
+                texts[name]["reference_perplexity"] = score.pop("reference_perplexity")
     compare(entries)
     return {
-        "model": original["model"],
-        "unquantized": _typed_file(original),
-        "llama_cpp": manifest.llama_cpp_version(original["llama_cpp"]),
+        "model": model,
+        "unquantized": unquantized,
+        "llama_cpp": llama_cpp,
         "recommendation": recommendation.recommend(entries),
         "texts": texts,
         "memory": asdict(overhead),
-        "imatrix": files.read_json(imatrix) if imatrix else None,
+        "imatrix": imatrix,
         "files": entries,
     }
+
+
+def gather(origin: Path, sources: list[Sources], memory: Path, imatrix: Path | None) -> Report:
+    """From what the workflow has measured."""
+    original, overhead = manifest.load(origin), Overhead(**files.read_json(memory))
+    version, entries = manifest.llama_cpp_version(original["llama_cpp"]), [_file(each, overhead) for each in sources]
+    coverage = files.read_json(imatrix) if imatrix else None
+    return assemble(original["model"], _typed_file(original), version, entries, overhead, coverage)

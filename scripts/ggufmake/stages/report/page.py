@@ -7,17 +7,16 @@ import jinja2
 from markupsafe import Markup
 
 from ggufmake import console
-from ggufmake.measurements import Estimate
 from ggufmake.stages.imatrix import coverage
 from ggufmake.stages.report import charts, tables, tensor_map
 from ggufmake.stages.report.contents import Report
-from ggufmake.stages.report.gathering import SPEEDS
+from ggufmake.stages.report.gathering import rates
 
 TEMPLATE = Path(__file__).with_name("page.html")
 
 
 @dataclass(frozen=True)
-class Chart:
+class Figure:
     title: str
     svg: Markup
 
@@ -30,24 +29,18 @@ class CheckRow:
     types: list[str]
 
 
-def _charts(report: Report) -> list[Chart]:
-    entries, drawn = report["files"], list[Chart]()
-
-    def add(title: str, figures: list[Estimate], y_label: str, logarithmic: bool = False) -> None:
-        points = [
-            charts.Point(entry["type"], entry["size"], figure["value"], figure["error"], figure["best_trade_off"])
-            for entry, figure in zip(entries, figures, strict=True)
-        ]
-        svg = charts.draw(f"chart{len(drawn)}", points, report["recommendation"]["type"], y_label, logarithmic)
-        drawn.append(Chart(title, Markup(svg)))
-
+def _figures(report: Report) -> list[Figure]:
+    entries, chosen, drawn = report["files"], report["recommendation"]["type"], dict[str, charts.Chart]()
     for text in report["texts"]:
         scores = [entry["quality"][text] for entry in entries]
-        figures: list[Estimate] = [{**score["kl"], "best_trade_off": score["best_trade_off"]} for score in scores]
-        add(f"Quality on the text {text}", figures, "mean KL divergence (lower is better)", True)
-    for kind in SPEEDS:
-        add(f"{kind.capitalize()} speed", [entry["speed"][kind] for entry in entries], "tokens per second")
-    return drawn
+        drawn[f"Quality on the text {text}"] = charts.quality(entries, scores, chosen)
+    for kind in rates(entries[0]["speed"]):
+        points = charts.points_of(entries, [rates(entry["speed"])[kind] for entry in entries])
+        drawn[f"{kind.capitalize()} speed"] = charts.Chart(points, chosen, "tokens per second")
+    return [
+        Figure(title, Markup(charts.svg(chart, f"chart{number}")))
+        for number, (title, chart) in enumerate(drawn.items())
+    ]
 
 
 def _checks(report: Report) -> list[CheckRow]:
@@ -72,7 +65,8 @@ def render(report: Report) -> str:
     environment.filters.update(size=console.size, inert=console.inert, shade=tensor_map.shade)
     return environment.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
         report,
-        charts=_charts(report),
+        charts=_figures(report),
+        chart_width=charts.dimensions(len(report["files"]))[0],
         checks=_checks(report),
         gaps=coverage.describe(report["imatrix"]) if report["imatrix"] else [],
         lay_out=tensor_map.lay_out,

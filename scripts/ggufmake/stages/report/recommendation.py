@@ -1,25 +1,40 @@
 """Chooses one file, and says why in plain words."""
 
 from ggufmake import console
-from ggufmake.stages.evaluate.comparison import closer, faster, within_noise, worst_kl
+from ggufmake.stages.evaluate.comparison import (
+    Tolerance,
+    closer,
+    faster,
+    figures,
+    in_words,
+    within_noise,
+    worst_distance,
+)
 from ggufmake.stages.report.contents import FileEntry, Recommendation
 
-# A convention: at this mean KL divergence, perplexity is up by about 5%.
-CLOSE_ENOUGH = 0.05
+# Conventions. At this mean KL divergence, perplexity is up by about 5%.
+CLOSE_PREDICTIONS = Tolerance(kl=0.05)
+# The cosine alone would flatter a model that puts all its vectors near one another.
+CLOSE_SEARCHES = Tolerance(cosine=0.99, overlap=0.9)
 
 
-def _kl(entry: FileEntry) -> str:
-    return f"{worst_kl(entry['quality']):.3g}"
+def _figures(entry: FileEntry) -> str:
+    return in_words(figures(entry["quality"]))
+
+
+def _distance(entry: FileEntry) -> float:
+    return worst_distance(entry["quality"])
 
 
 def _choose(entries: list[FileEntry]) -> tuple[FileEntry, str]:
-    close = [entry for entry in entries if worst_kl(entry["quality"]) <= CLOSE_ENOUGH]
-    best = close[0] if close else min(entries, key=lambda entry: worst_kl(entry["quality"]))
+    tolerance = CLOSE_PREDICTIONS if "kl" in figures(entries[0]["quality"]) else CLOSE_SEARCHES
+    close = [entry for entry in entries if tolerance.allows(entry["quality"])]
+    best = close[0] if close else min(entries, key=_distance)
     choice = next(entry for entry in entries if within_noise(entry["quality"], best["quality"]))
-    where = " on its hardest text" if len(choice["quality"]) > 1 else ""
-    figure = f"Its mean KL divergence{where} is {_kl(choice)}; ggufmake's rule of thumb for close is {CLOSE_ENOUGH}."
+    subject = "On its hardest text it" if len(choice["quality"]) > 1 else "It"
+    figure = f"{subject} has {_figures(choice)}; ggufmake's rule of thumb for close is {in_words(tolerance.limits())}."
     if len(entries) == 1:
-        why = "It is the only file measured: list more types in `quants` to compare them."
+        why = "It is the only file measured: add more types to compare them."
     elif not close:
         why = "No file here stays close to the unquantized model, and this is the smallest of those that come nearest."
     elif choice is best:
@@ -36,17 +51,23 @@ def recommend(entries: list[FileEntry]) -> Recommendation:
     if ties := [entry["type"] for entry in others if within_noise(ours, entry["quality"])]:
         notes.append(f"Its quality is within the noise of {' and '.join(ties)}, so they are not ranked.")
     if smaller := [entry for entry in others if entry["size"] < choice["size"] and closer(ours, entry["quality"])]:
-        best = min(smaller, key=lambda entry: worst_kl(entry["quality"]))
+        best = min(smaller, key=_distance)
         entry = next(entry for entry in smaller if within_noise(entry["quality"], best["quality"]))
         saving = console.size(choice["size"] - entry["size"])
-        notes.append(f"Short of memory? {entry['type']} saves {saving}, at a KL divergence of {_kl(entry)}.")
+        notes.append(f"Short of memory? {entry['type']} saves {saving}, at {_figures(entry)}.")
     if better := [entry for entry in others if entry["size"] > choice["size"] and closer(entry["quality"], ours)]:
         cost = console.size(better[0]["size"] - choice["size"])
-        notes.append(f"Room to spare? For {cost} more, {better[0]['type']} has a KL divergence of {_kl(better[0])}.")
-    speed = choice["speed"]["generation"]
-    for entry in others:
-        if not closer(ours, entry["quality"]) and faster(entry["speed"]["generation"], speed):
-            gain = entry["speed"]["generation"]["value"] / speed["value"] - 1
-            notes.append(f"On this machine {entry['type']} generates {gain:.0%} faster, and is not measurably worse.")
-            break
+        notes.append(f"Room to spare? For {cost} more, {better[0]['type']} has {_figures(better[0])}.")
+    if note := _faster_file(choice, others):
+        notes.append(note)
     return Recommendation(type=choice["type"], reason=reason, notes=notes)
+
+
+def _faster_file(choice: FileEntry, others: list[FileEntry]) -> str | None:
+    ours, verb = choice["speed"], "generates" if "generation" in choice["speed"] else "reads"
+    for entry in others:
+        rate, to_beat = (speed.get("generation", speed["prompt"]) for speed in (entry["speed"], ours))
+        if not closer(choice["quality"], entry["quality"]) and faster(rate, to_beat):
+            gain = rate["value"] / to_beat["value"] - 1
+            return f"On this machine {entry['type']} {verb} {gain:.0%} faster, and is not measurably worse."
+    return None

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from tabulate import tabulate
 
 from ggufmake import console
-from ggufmake.measurements import Estimate
+from ggufmake.measurements import AnyScore, Estimate, EvaluationText
 from ggufmake.stages.imatrix import coverage
 from ggufmake.stages.report.contents import FileEntry, Report, TextEntry
+from ggufmake.stages.report.gathering import rates
 
 CONSOLE_WIDTH = 110
 
@@ -31,39 +32,70 @@ def estimate(figure: Estimate, scale: float = 1) -> Cell:
     return Cell(f"{value:.{places}f}", value, f"{error:.{places}f}")
 
 
+def quality(score: AnyScore) -> dict[str, Cell]:
+    """The figures that its kind of model has, the main one first."""
+    if "kl" in score:
+        return {
+            "mean KL": estimate(score["kl"]),
+            "99% KL": estimate(score["kl_99"]),
+            "perplexity": estimate(score["perplexity"]),
+            "same top token, %": estimate(score["same_top"], 100),
+        }
+    return {
+        "mean cosine": estimate(score["cosine"]),
+        "lowest cosine": Cell(f"{score['lowest_cosine']:.4f}", score["lowest_cosine"]),
+        "top-ten overlap, %": estimate(score["top_ten_overlap"], 100),
+        "same top result, %": estimate(score["same_top"], 100),
+    }
+
+
 def row(entry: FileEntry, text: str) -> dict[str, Cell]:
-    score, speed = entry["quality"][text], entry["speed"]
+    score, speeds = entry["quality"][text], reversed(rates(entry["speed"]).items())
     ties = ", ".join(score["within_noise_of"])
     return {
         "type": Cell(entry["type"], entry["type"]),
         "size": Cell(console.size(entry["size"]), entry["size"]),
         "bits per weight": Cell(f"{entry['bits_per_weight']:.2f}", entry["bits_per_weight"]),
         "memory": Cell(console.size(entry["memory"]), entry["memory"]),
-        "mean KL": estimate(score["kl"]),
-        "99% KL": estimate(score["kl_99"]),
-        "perplexity": estimate(score["perplexity"]),
-        "same top token, %": estimate(score["same_top"], 100),
-        "prompt, tokens/s": estimate(speed["prompt"]),
-        "generation, tokens/s": estimate(speed["generation"]),
+        **quality(score),
+        **{f"{kind}, tokens/s": estimate(rate) for kind, rate in speeds},
         "within noise of": Cell(ties, ties),
     }
 
 
+def explain_figures(about: EvaluationText) -> str:
+    if "queries" not in about:
+        return (
+            "KL divergence is how far a file's next-token probabilities lie from the unquantized model's: "
+            "0 means the same."
+        )
+    compared = "scores for a query, less their mean," if "shortlist" in about else "embedding of a text"
+    return (
+        f"The cosine compares a file's {compared} with the unquantized model's: 1 means the same. "
+        "The overlap is the share of the unquantized model's ten best documents that the file also puts in its top ten."
+    )
+
+
 def describe_text(about: TextEntry) -> str:
+    if "queries" in about:
+        origin = f"from the start of {about['source']}" if about["source"] else "from ggufmake's own sample"
+        ranked = f" Each query ranks the {about['shortlist']} most like it in spelling." if "shortlist" in about else ""
+        return f"{about['queries']:,} queries and {about['passages']:,} documents {origin}.{ranked}"
     origin = f"from the start of {about['source']}" if about["source"] else "that the unquantized model wrote itself"
     return (
-        f"{about['tokens']:,} tokens scored, in {about['passages']} passage{'s' * (about['passages'] > 1)} {origin}. "
+        f"{about['tokens']:,} tokens scored, in {console.counted(about['passages'], 'passage')} {origin}. "
         f"The unquantized model's perplexity on them is {estimate(about['reference_perplexity'])}."
     )
 
 
 def describe_costs(report: Report) -> str:
     speeds, memory = [entry["speed"] for entry in report["files"]], report["memory"]
-    machines = sorted({f"{speed['threads']} threads of {speed['hardware']}" for speed in speeds})
+    machines = sorted({f"{console.counted(speed['threads'], 'thread')} of {speed['hardware']}" for speed in speeds})
+    reply = f" and a reply of {speeds[0]['generation']['tokens']}" if "generation" in speeds[0] else ""
     return (
         f"Memory is for a context of {memory['context']:,} tokens: the file, {console.size(memory['cache'])} of cache "
         f"and {console.size(memory['buffers'])} of buffers. Speed is llama-bench's, for a prompt of "
-        f"{speeds[0]['prompt']['tokens']} tokens and a reply of {speeds[0]['generation']['tokens']}, on "
+        f"{speeds[0]['prompt']['tokens']} tokens{reply}, on "
         f"{' or '.join(machines)}.{' Speeds from different machines do not compare.' * (len(machines) > 1)} "
         "Each ± is one standard error."
     )
