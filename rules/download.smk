@@ -42,7 +42,8 @@ rule download:
         **sizing.resources("download"),
     params:
         source=plan.model_source.location,
+        reference=plan.reference,
         llama_cpp=plan.llama_cpp_as_means,
     shell:
         "{JOB} download:run --log {log:q} --source={params.source:q} --revision {input.revision:q}"
-        " --llama_cpp {params.llama_cpp:q} --output {output:q}"
+        " --reference {params.reference:q} --llama_cpp {params.llama_cpp:q} --output {output:q}"

@@ -70,7 +70,9 @@ class Built:
             os.chdir(self.folder)
             if sabotage:
                 sabotage()
-            download.run(str(self.source), [], Build(), self.snapshot)
+            reference = "optional" if "logits" in settings.get("accept", []) else "built in"
+            reference = "own code" if settings.get("trust_remote_code") else reference
+            download.run(str(self.source), [], reference, Build(), self.snapshot)
             record = self.folder / "adapter.json"
             if adapter:
                 download.adapter(str(adapter), [], record)

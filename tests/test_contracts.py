@@ -6,6 +6,7 @@ import inspect
 import pkgutil
 import re
 import subprocess
+import sys
 from functools import partial, wraps
 
 import pytest
@@ -23,17 +24,24 @@ from ggufmake.llama import (
     cmake,
     converter,
     converter_overrides,
+    ggml_tables,
+    gguf_metadata,
+    gpu,
     headers,
+    isolation,
     memory,
     pin,
     quantizer,
     tree,
 )
-from ggufmake.llama.build import LEAN_FOLDER
+from ggufmake.llama.build import GGML_LIBRARY, LEAN_FOLDER
 from ggufmake.llama.runtime import transcript
 from ggufmake.llama.tree import PINNED
 
 BASE = "models/gguf/tiny.gguf"
+ABORTING = (
+    "import ctypes, os, sys; os.putenv('GGML_NO_BACKTRACE', '1'); ctypes.CDLL(sys.argv[1]).gguf_get_key(None, -1)"
+)
 
 
 def test_the_pins_tables_are_what_its_tree_says():
@@ -81,7 +89,16 @@ def test_every_pattern_finds_something_in_what_it_reads(build, _converted, tmp_p
         abilities.MAIN_TENSOR_TYPE: PINNED.read("src/llama-quant.cpp"),
         abilities.IMATRIX_RULE: PINNED.read("src/llama-quant.cpp"),
         abilities.TENSOR_TYPE: PINNED.read("ggml/src/ggml.c"),
+        abilities.HEAD_TENSOR: PINNED.read("src/models/gemma3.cpp"),
+        abilities.ROPE_TENSOR: PINNED.read("src/models/llama.cpp"),
+        abilities.LONG_ROPE_TENSOR: PINNED.read("src/models/llama.cpp"),
+        abilities.WINDOW_PATTERN: PINNED.read("src/models/gemma2.cpp"),
         headers.SYSTEM_HEADER: PINNED.read("include/llama.h"),
+        gpu.SWITCH: "-D"
+        + re.search(r"GGML_CUDA:BOOL=\w+", (build.folder / LEAN_FOLDER / "CMakeCache.txt").read_text())[0],
+        ggml_tables.SYMBOL: printed("nm", "-S", build.bin("library") / GGML_LIBRARY),
+        isolation.ASSERTION: printed(sys.executable, "-c", ABORTING, build.bin("library") / GGML_LIBRARY),
+        quantizer.ADDED_KEY: " ".join(gguf_metadata.read(_converted / "models/gguf/tiny-q4_k_m.gguf")),
         quantizer.TENSOR: dry_run,
         quantizer.FALLBACK: dry_run,
         quantizer.REASON: printed(build.quantizer(), "--dry-run", tmp_path / "text", "q4_k_m"),
@@ -160,9 +177,9 @@ def test_untouched_tensors_are_recognised_and_get_the_converters_own_bytes(tmp_p
     def counting():
         stock = converter.Conversion.write
 
-        def write(self, inspector):
+        def write(self, *arguments):
             log.write_text(" ".join(self._exchange.untouched))
-            return stock(self, inspector)
+            return stock(self, *arguments)
 
         converter.Conversion.write = write
 

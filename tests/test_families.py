@@ -75,7 +75,7 @@ def test_gemmas_runs_of_spaces_are_printed_as_spaces(tmp_path):
 
 def test_a_window_that_llama_cpp_ignores_is_stated(tmp_path):
     built = stages.build(families.save(tmp_path / "source", "MistralForCausalLM", sliding_window=128))
-    assert "after 128 tokens" in built.checks["logits"]["limits"][0]
+    assert "after 128 tokens" in built.checks["positions"]["limits"][0]
 
 
 def test_a_model_name_does_not_change_the_tokenizer(tmp_path):

@@ -9,7 +9,7 @@ import tiny_models
 from ggufmake import files
 from ggufmake.revisions import EDITIONS
 
-GOLDEN_EDITIONS = {"convert": 1, "convert_adapter": 1, "quantize": 1, "tune": 1}
+GOLDEN_EDITIONS = {"convert": 2, "import_gguf": 1, "convert_adapter": 2, "quantize": 1, "tune": 1}
 GOLDEN = {
     "vocab/tiny/vocab.json": "3b9e62d1fa87bd86",
     "vocab/tiny/tokenizer.json": "ff9d7b3ad6ba16e5",

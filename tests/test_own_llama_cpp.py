@@ -47,7 +47,7 @@ def test_an_older_tree_builds_checks_and_tries_a_type_that_only_it_has(work, tin
 
     work.configure(llama_cpp={"source": str(older)})
     output = work.make()
-    assert "passed: token ids, chat template, tensors, special tokens, logits, quantized" in output
+    assert "passed: token ids, chat template, special tokens, decoding, tensors, logits, positions" in output
     assert "tokens at" in output and "built plainly" not in output
     record = work.json("models/gguf/tiny-q4_new.json")
     assert record["llama_cpp"]["source"] == str(older) and record["work"]["encoded"]

@@ -11,7 +11,6 @@ import families
 import stages
 from ggufmake.llama import converter
 from ggufmake.llama.tree import PINNED
-from ggufmake.stages.convert.checks import logits
 
 
 def fetched(name, folder):
@@ -47,7 +46,7 @@ def test_xlm_robertas_tokenizer_is_built_with_its_limit_stated(tmp_path):
 
 def test_a_right_conversion_is_well_within_the_tolerance_and_answers(smol):
     built = stages.build(smol)
-    assert built.checks["logits"]["difference"] < logits.TOLERANCE / 2
+    assert built.checks["logits"]["difference"] < 0.6 * built.checks["logits"]["tolerance"]
     (reply,) = built.smoke({"chat": "What is the capital of France?"})["replies"]
     assert "Paris" in reply["text"]
 

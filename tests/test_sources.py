@@ -250,14 +250,15 @@ def test_quantized_weights_are_refused_even_if_the_config_is_silent(kind, source
     assert f"already quantized: {UP}" in stages.refusal(source)
 
 
-def test_without_a_class_in_transformers_the_logit_check_says_that_it_did_not_run(source):
+def test_without_a_class_in_transformers_the_file_is_built_only_if_that_is_accepted(source):
     edit_json(source / "config.json", model_type="my_llama")
-    logits = stages.Built(source).convert().checks["logits"]
+    assert "could not be proved right" in stages.refusal(source)
+    logits = stages.Built(source).convert(accept=["logits"]).checks["logits"]
     assert logits["result"] == "not run" and "my_llama" in logits["reason"]
     for name in (UP, "lm_head.weight"):  # llama.cpp itself notices the first, and would tie the second
         with editing_weights(copy := shutil.copytree(source, source.with_name(name))) as weights:
             del weights[name]
-        assert re.search(r"ffn_up|lm_head", stages.refusal(copy))
+        assert re.search(r"ffn_up|lm_head", stages.refusal(copy, accept=["logits"]))
 
 
 def sentence_model(folder, name, pooling, **settings):
@@ -301,7 +302,7 @@ class TestNoCodeRuns:
         classes = dict.fromkeys(("AutoConfig", "AutoModel", "AutoModelForCausalLM"), "payload.Thing")
         edit_json(source / "config.json", auto_map=classes, architectures=[architecture], model_type="payload")
         edit_json(source / "tokenizer_config.json", auto_map={"AutoTokenizer": ["payload.Thing", "payload.Thing"]})
-        assert stages.Built(source).convert().checks["token_ids"]["result"] == "passed"
+        assert stages.Built(source).convert(accept=["logits"]).checks["token_ids"]["result"] == "passed"
         assert not marker.exists()
 
         monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(source.with_name("modules")))

@@ -261,8 +261,8 @@ def test_too_many_stop_tokens_are_refused_until_the_config_chooses(roomy):
 
 
 @pytest.mark.parametrize("family", ["gpt-2", "llama 3"])  # llama.cpp's default is no BOS for one, and one for the other
-@pytest.mark.parametrize("layout", ["$A", "<|im_start|> $A", "<|im_start|> $A <|endoftext|>"])
-def test_bos_and_eos_are_added_as_tokenizer_json_adds_them(family, layout, tmp_path):
+@pytest.mark.parametrize("layout", ["$A", "<|im_start|> $A"])
+def test_bos_is_added_as_tokenizer_json_adds_it(family, layout, tmp_path):
     tokenizer = trained(PRE_TOKENIZERS[family], size=600, ignore_merges=family == "llama 3")
     special = [(token, number) for number, token in enumerate(CHAT_TOKENS)]
     tokenizer.post_processor = processors.TemplateProcessing(single=layout, special_tokens=special)

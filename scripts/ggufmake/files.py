@@ -42,7 +42,8 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a name to write under. The file takes its own only if all goes well."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -55,7 +56,7 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 def write_bytes(path: Path, content: bytes) -> None:
     """The file appears whole or not at all."""
-    with _replacing(path) as partial:
+    with replacing(path) as partial:
         partial.write_bytes(content)
 
 
@@ -69,7 +70,7 @@ def move(origin: Path, target: Path) -> None:
     if origin.stat().st_dev == target.parent.stat().st_dev:
         origin.replace(target)
     else:
-        with _replacing(target) as partial:
+        with replacing(target) as partial:
             shutil.copyfile(origin, partial)
 
 

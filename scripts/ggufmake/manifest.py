@@ -51,6 +51,8 @@ class ConversionSettings(TypedDict):
     chat_template: str | None
     stop_tokens: list[str] | None
     accept: list[str]
+    trust_remote_code: NotRequired[bool]
+    anonymous: NotRequired[bool]
 
 
 class RecipeSettings(TypedDict):
@@ -104,6 +106,7 @@ class Check(TypedDict, total=False):
     tokens: int
     difference: float
     tolerance: float
+    worst_token: float
     tensors: int
 
 

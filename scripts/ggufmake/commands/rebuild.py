@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import click
 
@@ -11,7 +12,7 @@ from ggufmake.errors import UserError
 from ggufmake.llama import pin
 from ggufmake.llama.build import Build
 from ggufmake.manifest import FileDigest, LlamaCppIdentity, Manifest, Provenance
-from ggufmake.revisions import EDITIONS
+from ggufmake.revisions import EDITIONS, MOSTLY_ALIKE
 
 SAME_VERSIONS = "Install the versions that the manifest names, and use the same inputs."
 
@@ -20,14 +21,28 @@ def _source(recorded: Provenance, given: Path | None, origin: Path, option: str)
     if given:
         return {"source": str(given.absolute())}
     if recorded["commit"]:
-        return {"source": f"https://huggingface.co/{recorded['source']}", "revision": recorded["commit"]}
+        gguf = config.HUB_GGUF.fullmatch(recorded["source"])
+        page = f"{gguf['id']}/blob/main/{quote(gguf['file'])}" if gguf else recorded["source"]
+        return {"source": f"https://huggingface.co/{page}", "revision": recorded["commit"]}
     # A relative path was relative to the work folder, in whose models/gguf the manifest lay.
     for folder in (origin.absolute().parent / ".." / ".." / recorded["source"], Path(recorded["source"])):
-        if folder.is_dir():
+        if folder.exists():
             return {"source": str(folder.resolve())}
     raise UserError(
         f"The file was made from a folder, {recorded['source']}, which is not here.", f"Name it with {option}."
     )
+
+
+def _settings(record: Manifest) -> dict[str, object]:
+    """A manifest may be anyone's, so it cannot make us run a repository's code. The bytes do not depend on that."""
+    recorded = record["settings"]
+    is_unproved = recorded.get("trust_remote_code") or record["checks"].get("logits", {}).get("result") == "not run"
+    return {
+        "chat_template": recorded["chat_template"],
+        "stop_tokens": recorded["stop_tokens"],
+        "accept": list(dict.fromkeys([*recorded["accept"], *(["logits"] if is_unproved else [])])),
+        "anonymous": recorded.get("anonymous", True),  # before this setting, no file named its source
+    }
 
 
 def _tree(recorded: LlamaCppIdentity, given: Path | None, is_trusted: bool) -> str | dict[str, str] | None:
@@ -89,17 +104,21 @@ def _refuse_overwriting(record: Manifest, target: Path, origin: Path) -> None:
 def _rules_behind(record: Manifest) -> list[str]:
     if record.get("type") == "lora":
         return ["convert_adapter"]
-    return ["convert", *(["tune"] if "recipe" in record else ["quantize"] if "inputs" in record else [])]
+    first = "import_gguf" if "import_gguf" in record.get("editions", {}) else "convert"
+    return [first, *(["tune"] if "recipe" in record else ["quantize"] if "inputs" in record else [])]
 
 
 def _foresee_other_bytes(record: Manifest, origin: Path, build: Build) -> None:
     """Refuses where this ggufmake is known to write the file differently, and names what else is not as it was."""
     version, editions = record["packages"]["ggufmake"], record.get("editions", {})
-    if changed := [rule for rule in _rules_behind(record) if editions.get(rule, 1) != EDITIONS[rule]]:
+    steps = [(rule, editions.get(rule, 1), EDITIONS[rule]) for rule in _rules_behind(record)]
+    if changed := [rule for rule, then, now in steps if then != now and (rule, then, now) not in MOSTLY_ALIKE]:
         raise UserError(
             f"ggufmake {__version__} would give other bytes than those in {origin}: its {changed[0]} step differs.",
             f"ggufmake {version}, which made the file, would give the same.",
         )
+    for rule, *_ in MOSTLY_ALIKE.intersection(steps):
+        console.say(f"If ggufmake {version}'s {rule} step got this model wrong, only that version gives its bytes.")
     doubts = [
         *_differences("packages", record["packages"], manifest.versions() | {"ggufmake": version}),
         *_differences("llama_cpp", manifest.deciding(record["llama_cpp"]), manifest.deciding(build.identity())),
@@ -135,7 +154,7 @@ def rebuild(
     origin, rest = paths.manifest_of(named) if named.suffix == ".gguf" else named, list(passed)
     record = manifest.load(origin)
     model, tree = record["model"], _tree(record["llama_cpp"], tree_folder, is_trusted)
-    entry: dict[str, object] = {**record["settings"], **_source(record["source"], source, origin, "--source")}
+    entry: dict[str, object] = {**_settings(record), **_source(record["source"], source, origin, "--source")}
     snapshots = {"source": (paths.SNAPSHOT.format(model=model), record["source"])}
     if adapter := record.get("adapter"):
         entry["adapter"] = _source(adapter, adapter_folder, origin, "--adapter") | {"merge": adapter["merge"]}
@@ -175,3 +194,4 @@ def rebuild(
         causes = changed or ["  No recorded input differs. Has the manifest been edited?"]
         raise UserError("\n".join([f"{target} does not have the bytes in {origin}.", *causes]), SAME_VERSIONS)
     console.say(f"{target} has the same bytes as the original: SHA-256 {record['sha256']}")
+    print(target)

@@ -1,4 +1,3 @@
-import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,8 +8,6 @@ import click
 from ggufmake import console, files, manifest, paths
 from ggufmake.commands import options
 from ggufmake.errors import UserError
-
-PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 
 
 def _imatrix_digest(file: Path) -> str | None:
@@ -30,7 +27,7 @@ def _problem(file: Path) -> str | None:
     if file.suffix.lower() != ".gguf":
         return "it is not a .gguf file"
     try:
-        record = manifest.load(paths.manifest_of(file.with_name(PART.sub("", file.name))))
+        record = manifest.load(paths.manifest_of(file.with_name(paths.SPLIT_PART.sub("", file.name))))
     except UserError as error:
         if digest := _imatrix_digest(file):
             return None if files.sha256(file) == digest else f"its SHA-256 is not {digest}, as recorded beside it"
@@ -45,11 +42,15 @@ def _problem(file: Path) -> str | None:
 
 @click.command()
 @click.argument("chosen", metavar="FILE...", type=options.PATH, nargs=-1, required=True)
-def verify(chosen: tuple[Path, ...]) -> None:
+@options.as_json
+def verify(chosen: tuple[Path, ...], as_json: bool) -> None:
     """Check GGUF files, or parts of one, against the manifests beside them."""
-    failed = False
+    results = []
     with ThreadPoolExecutor(4) as pool:
         for file, problem in zip(chosen, pool.map(_problem, chosen), strict=True):
-            print(console.inert(f"{file}: FAILED: {problem}" if problem else f"{file}: OK"), flush=True)
-            failed |= bool(problem)
-    sys.exit(failed)
+            results.append({"file": file, "ok": not problem, "problem": problem})
+            if not as_json:
+                print(console.inert(f"{file}: FAILED: {problem}" if problem else f"{file}: OK"), flush=True)
+    if as_json:
+        console.print_json(results)
+    sys.exit(not all(result["ok"] for result in results))

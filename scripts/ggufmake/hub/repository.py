@@ -19,12 +19,14 @@ from huggingface_hub.utils import build_hf_headers
 from tqdm.auto import tqdm
 
 from ggufmake import console, digests, files, paths, records
-from ggufmake.errors import UserError
+from ggufmake.config import HUB_GGUF
+from ggufmake.errors import UserError, nearest
 from ggufmake.hub import downloads
 from ggufmake.records import State
 
 LOG_IN = "set HF_TOKEN or run `hf auth login`"
 HASH = re.compile("[0-9a-fA-F]{40}|[0-9a-fA-F]{64}")
+WEIGHTS = re.compile(r"\.(gguf|safetensors|bin)(\.index\.json)?$", re.IGNORECASE)
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n"
 
 
@@ -83,10 +85,25 @@ def _listing(source: str, commit: str) -> dict[str, dict[str, Any]]:
 
 
 def resolve(source: str, revision: str) -> Commit:
+    """The commit of a source such as OWNER/NAME/FILE.gguf lists no other weights than that file's parts."""
+    if not (gguf := HUB_GGUF.fullmatch(source)):
+        return _resolve(source, revision, ("config.json", "adapter_config.json"))
+    commit = _resolve(gguf["id"], revision, (gguf["file"],))
+    parts = [str(part) for part in paths.parts_of(Path(gguf["file"]))]
+    for part in parts:
+        if part not in commit.files:
+            there = [name for name in commit.files if name.lower().endswith(".gguf")]
+            raise UserError(f"{gguf['id']} has no file {part}.", nearest(part, there) if there else "It has no GGUF.")
+    kept = {name: entry for name, entry in commit.files.items() if name in parts or not WEIGHTS.search(name)}
+    return replace(commit, parameters=None, files=kept)
+
+
+def _resolve(source: str, revision: str, landmarks: tuple[str, ...]) -> Commit:
+    """Offline, any of the `landmarks` leads to the commit's folder in the user's Hub cache."""
     with _explaining(source):
-        for name in ("config.json", "adapter_config.json") if constants.HF_HUB_OFFLINE else ():
-            if isinstance(config := try_to_load_from_cache(source, name, revision=revision), str):
-                folder = Path(config).parent
+        for name in landmarks if constants.HF_HUB_OFFLINE else ():
+            if isinstance(found := try_to_load_from_cache(source, name, revision=revision), str):
+                folder = Path(found).parents[name.count("/")]
                 inside = (path for path in folder.rglob("*") if path.is_file())
                 sizes = {str(path.relative_to(folder)): {"size": path.stat().st_size} for path in sorted(inside)}
                 return Commit(source, folder.name, None, sizes)
@@ -106,7 +123,8 @@ def unmasked(commit: Commit) -> Commit:
     if not is_masked or constants.HF_HUB_OFFLINE:
         return commit
     with _explaining(commit.source):
-        return replace(commit, files=_listing(commit.source, commit.commit))
+        listing = _listing(commit.source, commit.commit)
+    return replace(commit, files={name: listing[name] for name in commit.files})
 
 
 def dataset_file(dataset: str, revision: str | None, name: str) -> Path:
@@ -121,6 +139,13 @@ def dataset_file(dataset: str, revision: str | None, name: str) -> Path:
                 raise
             remedy = f"Check the spelling. For a private dataset, {LOG_IN}."
             raise UserError(f"The Hub has no dataset {dataset}, or refuses it.", remedy) from None
+
+
+def into_cache(commit: Commit, names: list[str]) -> Path:
+    """Brings files into the user's own Hub cache, for a command that has no work folder. Returns their folder."""
+    with _explaining(commit.source):
+        fetched = [hf_hub_download(commit.source, name, revision=commit.commit) for name in names]
+    return Path(fetched[0]).parents[names[0].count("/")]
 
 
 def cached(commit: Commit, name: str) -> Path | None:

@@ -1,7 +1,8 @@
-"""What a llama.cpp can do, read from its source: its types, its architectures and its pre-tokenizers."""
+"""What a llama.cpp can do, read from its source: its types, architectures and pre-tokenizers."""
 
 import ast
 import re
+from dataclasses import dataclass
 from functools import cache
 
 from ggufmake.config import KnownTypes
@@ -15,6 +16,9 @@ IMATRIX_RULE = re.compile(r"bool tensor_requires_imatrix\(.*?((?:case GGML_TYPE_
 TENSOR_TYPE = re.compile(r'\[(GGML_TYPE_\w+)\] = \{\s*\.type_name\s*= "(\w+)"')
 SPLITTING_RULE = re.compile(r"((?:case LLAMA_VOCAB_PRE_TYPE_\w+:\s*)+)(regex_exprs.*?)break;", re.DOTALL)
 PRE_TOKENIZER = re.compile(r"if \((\s*tokenizer_pre == [^{]*)\{\s*pre_type = (\w+)([^}]*)\}")
+HEAD_TENSOR, ROPE_TENSOR = re.compile(r"tn\(LLM_TENSOR_OUTPUT,"), re.compile(r"tn\(LLM_TENSOR_ROPE_FREQS,")
+LONG_ROPE_TENSOR = re.compile(r"tn\(LLM_TENSOR_ROPE_FACTORS_LONG,")
+WINDOW_PATTERN = re.compile(r"load_swa_pattern\(ml, (\d+)([^)]*)\)")
 # Older runtimes know these names too, so one of them stands for its family.
 USUAL_PRE_TOKENIZERS = [
     "gpt-2", "smollm", "llama-bpe", "qwen2", "dbrx", "qwen35", "gpt-4o", "tekken", "deepseek-v3", "falcon",
@@ -85,3 +89,31 @@ def byte_level_pre_tokenizers(tree: Tree, whole_words: bool) -> list[str]:
         if "byte_encode = false" not in behaviours[name][0]:  # these can abort on a byte-level vocabulary
             distinct.setdefault(behaviours[name], name)
     return sorted(distinct.values(), key=lambda name: behaviours[name][1] != whole_words)
+
+
+@dataclass(frozen=True)
+class Family:
+    """What llama.cpp can take from a file of one architecture, beyond what its converter always writes."""
+
+    holds_a_head: bool
+    takes_rope_factors: bool
+    takes_a_long_rope: bool
+    # Without a list in the file, the first or the last of every so many layers attends to the whole text.
+    window_period: int | None
+    full_layer_is_first: bool
+
+    def default_windows(self, layers: int) -> list[bool] | None:
+        """Which layers have a sliding window. None if the file cannot say otherwise."""
+        if not (period := self.window_period):
+            return None
+        return [number % period != (0 if self.full_layer_is_first else period - 1) for number in range(layers)]
+
+
+def family(tree: Tree, architecture: str) -> Family:
+    """Where the source shows nothing, no repair is tried, and the checks judge the converter's own file."""
+    path = tree.folder / "src" / "models" / f"{architecture.replace('_', '-')}.cpp"
+    source = LINE_COMMENT.sub("", path.read_text(errors="replace")) if path.is_file() else ""
+    windows = WINDOW_PATTERN.search(source)
+    period, is_first = (int(windows[1]), "true" in windows[2]) if windows else (None, False)
+    head, rope, long_rope = (bool(each.search(source)) for each in (HEAD_TENSOR, ROPE_TENSOR, LONG_ROPE_TENSOR))
+    return Family(head, rope, long_rope, period, is_first)

@@ -25,6 +25,18 @@ class Passage:
         return self.tokens[self.first :]
 
 
+@dataclass(frozen=True)
+class Scrap:
+    """A few tokens, from some position on."""
+
+    start: int
+    tokens: list[int]
+
+    @property
+    def placed(self) -> list[tuple[int, int]]:
+        return list(enumerate(self.tokens, self.start))
+
+
 @dataclass
 class _Sequence:
     passage: Passage
@@ -34,9 +46,9 @@ class _Sequence:
 
 class BatchedModel(Model):
     @contextmanager
-    def _session(self, length: int, sequences: int) -> Iterator[tuple[Any, Any]]:
+    def _session(self, length: int, sequences: int, **further: object) -> Iterator[tuple[Any, Any]]:
         cells = length * sequences
-        settings = {"n_seq_max": sequences, "kv_unified": True, "op_offload": True}
+        settings = {"n_seq_max": sequences, "kv_unified": True, "op_offload": True, **further}
         with self._context(cells, cells, **settings) as context:
             batch = self._api.llama_batch_init(cells, 0, 1)
             try:
@@ -71,6 +83,24 @@ class BatchedModel(Model):
                 yield self._step(context, batch, rows)
                 self._forget(context, 0)
                 progress.add(len(passage.targets))
+
+    @property
+    def keeps_a_state(self) -> bool:
+        """Whether any layer sums up the text so far, rather than attending to its tokens."""
+        return bool(self._api.llama_model_is_recurrent(self._model) or self._api.llama_model_is_hybrid(self._model))
+
+    def logits_after(self, scraps: Sequence[Scrap], last: Scrap) -> NDArray[np.float32]:
+        """The logits of `last`, which follows the final scrap and sees them all. A scrap sees only itself.
+
+        A sequence may start anywhere but cannot have gaps, so each scrap is one of its own, and they are then joined.
+        """
+        cells = sum(len(scrap.tokens) for scrap in (*scraps, last))
+        with self._session(cells, len(scraps), **self._exact_settings) as (context, batch):
+            rows = [(number, *placed, False) for number, scrap in enumerate(scraps) for placed in scrap.placed]
+            self._step(context, batch, [*rows[:-1], (*rows[-1][:3], True)])
+            for number in range(1, len(scraps)):
+                self._api.llama_memory_seq_cp(self._api.llama_get_memory(context), number, 0, -1, -1)
+            return self._step(context, batch, [(0, *placed, True) for placed in last.placed]).copy()
 
     def write(
         self, openings: Iterable[list[int]], total: int, each: int, room: int, sequences: int, seed: int, label: str

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggufmake import console
+from ggufmake.llama import gpu
 
 # Every build includes the first. The second, which is a few times quicker to compile, knows the pinned tree's targets.
 EXACT, LEAN = (Path(__file__).with_name(name) for name in ("exact.cmake", "lean.cmake"))
@@ -23,7 +24,7 @@ OPTIONS = [
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_BUILD_NUMBER=0",
     "-DGGML_CCACHE=OFF",
-    "-DGGML_METAL=OFF",
+    gpu.default_option(),
 ]
 NINJA_STEP = re.compile(r"\[\d+/(\d+)\]")
 

@@ -1,9 +1,10 @@
 """Drives llama.cpp's converter in this process: it plans the file, we correct the metadata, and then it writes."""
 
+import copy
 import importlib
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -45,9 +46,9 @@ class _Outgoing:
 class Conversion:
     """A planned file. Its tensors are lazy: nothing is read from the weights until `write`."""
 
-    def __init__(self, tree: Tree, view: Path, exchange: Exchange, main_type: torch.dtype, target: Path) -> None:
+    def __init__(self, tree: Tree, view: Path, exchange: Exchange, main_type: torch.dtype) -> None:
         self._base, self._gguf = import_converter(tree)
-        self._name, self._exchange, self._target = view.name, exchange, target
+        self._name, self._exchange = view.name, exchange
         self.type = FILE_TYPES[main_type].partition("_")[2].lower()
         try:
             self._model = self._plan(view, self._gguf.LlamaFileType[FILE_TYPES[main_type]])
@@ -67,7 +68,7 @@ class Conversion:
         family = importlib.import_module("conversion").get_model_class(architecture)
         converter_overrides.supply_weights(base, self._exchange)
         ours = converter_overrides.specialised(family, self._gguf, self._exchange)
-        model = ours(view, file_type, self._target, hparams=hparams, model_name=self._name)
+        model = ours(view, file_type, view / "unused.gguf", hparams=hparams, model_name=self._name)
         model.prepare_tensors()
         model.prepare_metadata(vocab_only=False)
         converter_settings.complete_parameters(model)
@@ -79,15 +80,37 @@ class Conversion:
     def names(self, prefix: str) -> list[str]:
         return [key for key in self._fields if key.startswith(prefix)]
 
-    def has_tensor(self, name: str) -> bool:
-        return name in self._model.gguf_writer.tensors[0]
+    @property
+    def tensor_names(self) -> list[str]:
+        return list(self._model.gguf_writer.tensors[0])
 
-    def set(self, key: str, value: bool | int | str | bytes | list[Any] | None) -> None:
+    def has_tensor(self, name: str) -> bool:
+        return name in self.tensor_names
+
+    @property
+    def architecture(self) -> str:
+        return str(self._model.gguf_writer.arch)
+
+    @property
+    def embeds(self) -> bool:
+        """Whether the model turns text into vectors, rather than into more text."""
+        pooling, causal = (self.get(f"{self.architecture}.{key}") for key in ("pooling_type", "attention.causal"))
+        return bool(pooling) or causal is False
+
+    def add_tensor(self, name: str, values: torch.Tensor) -> None:
+        """One that the converter has left out. It is written as it is."""
+        kind = next(kind for kind, dtype in TORCH_TYPES.items() if dtype is values.dtype)
+        data = values.contiguous().view(torch.uint8).numpy()
+        self._model.gguf_writer.add_tensor(name, data, raw_dtype=self._gguf.GGMLQuantizationType[kind])
+
+    def set(self, key: str, value: bool | int | float | str | bytes | list[Any] | None) -> None:
         kinds = self._gguf.GGUFValueType
         if value is None:
             self._fields.pop(key, None)
         else:
-            kind = {bool: kinds.BOOL, int: kinds.UINT32, str: kinds.STRING}.get(type(value), kinds.ARRAY)
+            kind = {bool: kinds.BOOL, int: kinds.UINT32, float: kinds.FLOAT32, str: kinds.STRING}.get(
+                type(value), kinds.ARRAY
+            )
             self._fields[key] = self._gguf.GGUFValue(value, kind)
 
     def write_metadata(self, path: Path) -> None:
@@ -98,32 +121,42 @@ class Conversion:
         writer.write_kv_data_to_file()
         writer.close()
 
-    def write(self, inspect: Inspector) -> int:
+    def write(self, target: Path, inspect: Inspector) -> int:
         """Writes the file, and returns its number of tensors."""
         writer = self._model.gguf_writer
         queue = writer.tensors[0]
         progress = console.Progress(f"Converting {self._name}", sum(entry.nbytes for entry in queue.values()))
         for name, entry in queue.items():
             self._enqueue(name, entry, inspect, progress)
-        writer.write_header_to_file(self._target)
+        writer.write_header_to_file(target)
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
         return len(queue)
 
+    def _values(self, name: str, entry: Any) -> torch.Tensor:
+        stored, dtype = self._exchange.untouched.get(name), TORCH_TYPES[entry.dtype.name]
+        if stored is not None and stored.dtype is dtype:
+            return stored.contiguous()
+        return torch.from_numpy(np.ascontiguousarray(self._gguf.LazyNumpyTensor.to_eager(entry.tensor))).view(dtype)
+
+    def _holds_floats(self, entry: Any) -> bool:
+        return entry.dtype.name in TORCH_TYPES and isinstance(entry.tensor, np.ndarray | self._gguf.LazyNumpyTensor)
+
+    def take_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """In place of `write`: each tensor of floats in turn, which is then forgotten."""
+        queue = self._model.gguf_writer.tensors[0]
+        for name in list(queue):
+            if self._holds_floats(entry := queue.pop(name)):
+                yield name, self._values(name, entry)
+
     def _enqueue(self, name: str, entry: Any, inspect: Inspector, progress: console.Progress) -> None:
-        planned, stored, dtype = entry.tensor, self._exchange.untouched.get(name), TORCH_TYPES.get(entry.dtype.name)
-        if not dtype or not isinstance(planned, np.ndarray | self._gguf.LazyNumpyTensor):
-            return
+        planned = copy.copy(entry)
 
         def tofile(file: IO[bytes]) -> None:
-            if stored is not None and stored.dtype is dtype:
-                values = stored.contiguous()
-            else:
-                array = np.ascontiguousarray(self._gguf.LazyNumpyTensor.to_eager(planned))
-                values = torch.from_numpy(array).view(dtype)
-            inspect(name, values)
+            inspect(name, values := self._values(name, planned))
             file.write(values.reshape(-1).view(torch.uint8).numpy())
             progress.add(entry.nbytes)
 
-        entry.tensor = _Outgoing(entry.nbytes, tofile)
+        if self._holds_floats(entry):
+            entry.tensor = _Outgoing(entry.nbytes, tofile)

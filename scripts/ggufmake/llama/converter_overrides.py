@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ggufmake.llama.tokens import CONTROL, USER_DEFINED, TokenList
+from ggufmake.llama.tokens import TokenList
 
 FILE_TYPES = {
     torch.bfloat16: "MOSTLY_BF16",
@@ -95,11 +95,7 @@ def specialised(family: Any, gguf: Any, exchange: Exchange) -> Any:
             self.ftype = of_file
 
         def get_vocab_base(self) -> tuple[list[str], list[int], str]:
-            types = [
-                CONTROL if kind == USER_DEFINED and self.does_token_look_special(token) else kind
-                for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
-            ]
-            return list(vocabulary.tokens), types, self.get_vocab_base_pre(None)
+            return list(vocabulary.tokens), list(vocabulary.types), self.get_vocab_base_pre(None)
 
         def get_vocab_base_pre(self, _: object) -> str:
             encoder = SimpleNamespace(encode=lambda text: vocabulary.tokenizer.encode(text).ids)

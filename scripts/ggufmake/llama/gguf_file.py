@@ -15,9 +15,12 @@ from numpy.typing import NDArray
 from ggufmake.errors import UserError
 from ggufmake.llama.build import Build
 from ggufmake.llama.ggml import Ggml
+from ggufmake.llama.gguf_metadata import REPLACE
 
 SLAB_WEIGHTS = 1 << 20
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+ROPE_FACTORS, LONG_ROPE, SHORT_ROPE = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"
+FLOAT_TYPES = ("f32", "f16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,13 @@ class GgufFile:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._bytes = np.frombuffer(self._map, np.uint8)
         if any(tensor.offset + tensor.size > len(self._bytes) for tensor in self.tensors.values()):
-            raise UserError(f"{path} is cut short.", "Delete it and run the command again.")
+            raise UserError(f"{path} is cut short.", REPLACE)
 
     @contextmanager
     def _parsed(self) -> Iterator[int]:
         context = self._parser.gguf_init_from_file(os.fsencode(self.path), self._parser.gguf_init_params(no_alloc=True))
         if not context:
-            raise UserError(f"{self.path} is not a GGUF file, or is damaged.", "Delete it and run the command again.")
+            raise UserError(f"{self.path} is not a GGUF file, or is damaged.", REPLACE)
         try:
             yield context
         finally:
@@ -67,7 +70,7 @@ class GgufFile:
     def _tensors(self, context: int, start: int) -> dict[str, TensorEntry]:
         parser, tensors = self._parser, {}
         for index in range(parser.gguf_get_n_tensors(context)):
-            name = parser.gguf_get_tensor_name(context, index).decode()
+            name = parser.gguf_get_tensor_name(context, index).decode(errors="replace")
             shape = parser.gguf_get_tensor_ne(context, index)[:4]
             while len(shape) > 1 and shape[-1] == 1:
                 shape.pop()

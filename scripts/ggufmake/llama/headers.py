@@ -4,6 +4,7 @@ A type is a name, or one of ["pointer", TYPE], ["array", TYPE, LENGTH], ["functi
 ["struct" or "union", [[FIELD, TYPE], ...]].
 """
 
+import ctypes
 import operator
 import re
 import subprocess
@@ -25,6 +26,7 @@ STANDARD_TYPES = [name for name in PRIMITIVES if name.endswith("_t") or name == 
 PRELUDE = "".join(f"typedef int {name};\n" for name in STANDARD_TYPES) + "typedef struct FILE FILE;\n"
 UNARY: dict[str, Callable[[int], int]] = {"-": operator.neg, "+": operator.pos, "~": operator.invert}
 BINARY = {"+": operator.add, "-": operator.sub, "*": operator.mul, "<<": operator.lshift, "|": operator.or_}
+BINARY["/"] = lambda left, right: int(left / right)
 
 
 def _preprocessed(tree: Tree) -> str:
@@ -56,6 +58,9 @@ class _Reader:
                 return self.found["constants"].get(node.name)
             case c_ast.UnaryOp() if node.op in UNARY and (value := self._number(node.expr)) is not None:
                 return int(UNARY[node.op](value))
+            case c_ast.UnaryOp(op="sizeof", expr=c_ast.Typename()):
+                primitive = PRIMITIVES.get(str(self._type(node.expr)))
+                return ctypes.sizeof(primitive) if primitive else None
             case c_ast.BinaryOp() if node.op in BINARY:
                 left, right = self._number(node.left), self._number(node.right)
                 return None if left is None or right is None else int(BINARY[node.op](left, right))

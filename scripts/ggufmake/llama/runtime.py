@@ -36,7 +36,7 @@ def transcript() -> Iterator[list[str]]:
 
 
 @cache
-def _start(api: Bindings) -> object:
+def _start(api: Bindings) -> Any:
     """Returns the log callback, which the cache keeps alive."""
 
     def log(level: int, text: bytes, _: object) -> None:
@@ -86,10 +86,10 @@ class Model:
         for_generation: bool = False,
         simulated: bool = False,
         as_users_would: bool = False,
-        overrides: Mapping[str, str | bool] | None = None,
+        overrides: Mapping[str, str | bool | int] | None = None,
     ) -> None:
         self._api = api = _llama_cpp_python(build) if as_users_would and build.tree.is_pinned else build.llama
-        _start(build.llama)
+        build.llama.llama_log_set(_start(build.llama), None)  # to import llama-cpp-python sets a callback of its own
         self._threads, self._offload = build.threads, for_generation
         options = api.llama_model_default_params()
         options.vocab_only, options.use_extra_bufts = vocab_only, for_generation
@@ -101,6 +101,8 @@ class Model:
             entry.key = key.encode()
             if isinstance(value, bool):
                 entry.tag, entry.value.val_bool = api.LLAMA_KV_OVERRIDE_TYPE_BOOL, value
+            elif isinstance(value, int):
+                entry.tag, entry.value.val_i64 = api.LLAMA_KV_OVERRIDE_TYPE_INT, value
             else:
                 entry.tag, entry.value.val_str = api.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()
         options.kv_overrides = table
@@ -134,11 +136,14 @@ class Model:
         return buffer.value.decode()
 
     @property
+    def architecture(self) -> str:
+        return self.metadata("general.architecture") or ""
+
+    @property
     def embeds(self) -> bool:
         """Whether the model turns text into vectors, rather than into more text."""
-        architecture = self.metadata("general.architecture")
-        pooled = self.metadata(f"{architecture}.pooling_type") not in (None, "0")
-        return pooled or self.metadata(f"{architecture}.attention.causal") == "false"
+        pooled = self.metadata(f"{self.architecture}.pooling_type") not in (None, "0")
+        return pooled or self.metadata(f"{self.architecture}.attention.causal") == "false"
 
     @property
     def context_length(self) -> int:
@@ -191,15 +196,20 @@ class Model:
         if self._api.llama_decode(context, batch):
             raise self._failure("llama.cpp cannot run the model")
 
-    def outputs(self, tokens: Sequence[int]) -> NDArray[np.float32]:
-        """Each position's logits or, for an embedding model, its vector, as exactly as llama.cpp can compute them."""
+    @property
+    def _exact_settings(self) -> dict[str, object]:
         api = self._api
-        exact = {
+        return {
             "type_k": api.GGML_TYPE_F32,
             "type_v": api.GGML_TYPE_F32,
             "flash_attn_type": api.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+            "pooling_type": api.LLAMA_POOLING_TYPE_NONE,
         }
-        with self._context(len(tokens), len(tokens), pooling_type=api.LLAMA_POOLING_TYPE_NONE, **exact) as context:
+
+    def outputs(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        """Each position's logits or, for an embedding model, its vector, as exactly as llama.cpp can compute them."""
+        api = self._api
+        with self._context(len(tokens), len(tokens), **self._exact_settings) as context:
             self._decode(context, tokens, every_output=True)
             if self.embeds:
                 data, width = api.llama_get_embeddings(context), api.llama_model_n_embd_out(self._model)
@@ -210,7 +220,7 @@ class Model:
     def embedding(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """One vector for a text, pooled as the file says or else by the mean."""
         api = self._api
-        pooling = int(self.metadata(f"{self.metadata('general.architecture')}.pooling_type") or 0)
+        pooling = int(self.metadata(f"{self.architecture}.pooling_type") or 0)
         if pooling not in (api.LLAMA_POOLING_TYPE_CLS, api.LLAMA_POOLING_TYPE_LAST):
             pooling = api.LLAMA_POOLING_TYPE_MEAN
         with self._context(len(tokens), len(tokens), pooling_type=pooling) as context:

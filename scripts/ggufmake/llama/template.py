@@ -7,10 +7,19 @@ from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model
 
 
+def special_tokens(model: Model) -> dict[str, str]:
+    return {"bos_token": model.token_text(model.bos), "eos_token": model.token_text(model.eos)}
+
+
 def render(
     build: Build, model: Model, messages: Sequence[Mapping[str, object]], add_generation_prompt: bool = True
 ) -> str:
     """With the variables that llama.cpp gives it. Raises jinja_engine.TemplateError."""
-    tokens = {"bos_token": model.token_text(model.bos), "eos_token": model.token_text(model.eos)}
-    variables = {"messages": messages, "add_generation_prompt": add_generation_prompt, **tokens}
+    variables = {"messages": messages, "add_generation_prompt": add_generation_prompt, **special_tokens(model)}
     return jinja_engine.render(build.bin("template"), model.metadata("tokenizer.chat_template") or "", variables)
+
+
+def chat_tokens(model: Model, rendered: str) -> list[int]:
+    """As llama-server makes them: it takes off the template's BOS where the tokenizer is to add one."""
+    text = rendered.removeprefix(model.token_text(model.bos)) if model.adds_bos else rendered
+    return model.tokenize(text, add_special=True)

@@ -31,11 +31,14 @@ def _brought(adapter: Snapshot) -> list[str]:
 
 def load(snapshot: Path, adapters: list[Path]) -> tuple[Snapshot, Snapshot | None]:
     """The source to convert, and the adapter to merge into it, if there is one."""
-    base = Snapshot.load(snapshot)
-    if not adapters:
-        return base, None
-    adapter = Snapshot.load(adapters[0])
+    base, adapter = Snapshot.load(snapshot), Snapshot.load(adapters[0]) if adapters else None
+    return combined(base, adapter), adapter
+
+
+def combined(base: Snapshot, adapter: Snapshot | None) -> Snapshot:
+    if not adapter:
+        return base
     whole = any(VOCABULARY.fullmatch(name) for name in adapter.sha256)  # two tokenizers' files must not be mixed
     names = {name: digest for name, digest in base.sha256.items() if not (whole and TOKENIZER.fullmatch(name))}
     names |= {name: adapter.sha256[name] for name in _brought(adapter)}
-    return _Finetuned(base.source, base.commit, base.folder, base.weights, names, base, adapter), adapter
+    return _Finetuned(base.source, base.commit, base.folder, base.weights, names, base, adapter)

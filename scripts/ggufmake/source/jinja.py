@@ -16,8 +16,17 @@ MOST_SECONDS = 5
 MOST_MEMORY = 10**9
 MOST_CHARACTERS = 10**6
 
-# Some messages, and whether a generation prompt follows them.
-Conversation = tuple[list[dict[str, Any]], bool]
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[dict[str, Any]]
+    add_generation_prompt: bool = True
+    tools: list[dict[str, Any]] | None = None
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        tools = {"tools": self.tools} if self.tools else {}
+        return {"messages": self.messages, "add_generation_prompt": self.add_generation_prompt, **tools}
 
 
 @dataclass(frozen=True)
@@ -34,9 +43,10 @@ def _render_within_limits(
     with suppress(ValueError):  # macOS refuses it, and a scheduler may have set a lower one
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MOST_MEMORY,) * 2)
     results: list[str | Rejection] = []
-    for messages, prompt in conversations:
+    for conversation in conversations:
+        given = conversation.variables | variables
         try:
-            text = render_jinja_template([messages], chat_template=template, add_generation_prompt=prompt, **variables)
+            text = render_jinja_template([given.pop("messages")], chat_template=template, **given)
         except MemoryError:
             return
         except Exception as error:

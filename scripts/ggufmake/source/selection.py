@@ -30,6 +30,10 @@ def is_weights(name: str) -> bool:
     return name.endswith((".safetensors", ".bin")) and name != "training_args.bin"
 
 
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
 def is_notice(name: str) -> bool:
     return name == "README.md" or bool(LICENCE_FILES.fullmatch(name))
 
@@ -101,6 +105,8 @@ def _weight_sets(names: Collection[str], folder: Path | None) -> Iterator[list[s
     others = [name for name in names if re.fullmatch(r"(?!adapter|consolidated|\.)[^/]+\.safetensors", name)]
     if len(others) == 1 and not SHARD.fullmatch(others[0]):
         yield others
+    if not folder and (ggufs := sorted(filter(is_gguf, names))):  # a GGUF source's listing has only its parts
+        yield ggufs
 
 
 def weight_files(names: Collection[str], folder: Path | None) -> list[str]:

@@ -1,17 +1,23 @@
 """Refuses, from the small files alone, a source that could never give a right GGUF."""
 
+import importlib.util
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from ggufmake import console, files
-from ggufmake.errors import UserError, nearest
+from ggufmake.errors import UserError, near
 from ggufmake.llama import abilities
 from ggufmake.llama.tree import ANOTHER_TREE, Tree
-from ggufmake.source import card, selection
+from ggufmake.source import card, own_code, selection
 from ggufmake.source.snapshot import read_object
 
 USE_ORIGINAL = "Give the original, unquantized model as the source: quantizing twice loses quality."
+NO_REFERENCE = (
+    "If you trust the repository's own code, set `trust_remote_code: true` and a commit as `revision` in the model's "
+    "entry. Or build the file unproved, with `accept: [logits]`."
+)
 MERGE_WITH_PEFT = "Merge it with peft's merge_and_unload(), and give the merged folder as the source."
 LORA_VARIANTS = (
     "alora_invocation_tokens", "invocation_string", "arrow_config", "kasa_config", "layer_replication", "lora_bias",
@@ -38,12 +44,47 @@ def require_architecture(tree: Tree, source: str, config: dict[str, Any]) -> lis
             f"{source}'s config.json has no architectures or model_type.", "Use the model's own config.json."
         )
     if not set(declared) & set(known):
-        close = nearest(str(declared[0]), known)
+        close = near(str(declared[0]), known)
         raise UserError(
             f"The architecture {declared[0]} in {source}'s config.json is not supported by {tree.title}.",
-            ANOTHER_TREE + (f" {close}" if close.endswith("?") else ""),
+            ANOTHER_TREE + (f" Did you mean {close}?" if close else ""),
         )
     return declared
+
+
+def built_in_class(config: dict[str, Any]) -> Any:
+    """The class that transformers has for a model, or None."""
+    import transformers
+    from transformers.models.auto import modeling_auto
+
+    if (model_type := config.get("model_type")) not in transformers.CONFIG_MAPPING:
+        return None
+    named = [name.replace("LLaMA", "Llama") for name in (config.get("architectures") or [])[:1]]
+    # Many repositories' own classes came into transformers under another spelling, as MPT and PhiMoE did.
+    for name in filter(None, (*named, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type))):
+        if transformers.PreTrainedModel in getattr(getattr(transformers, name, None), "__mro__", ()):
+            return getattr(transformers, name)
+    return None
+
+
+def no_class(config: dict[str, Any]) -> str:
+    name = next(iter(config.get("architectures") or []), "this model")
+    return f"transformers has no class for {name} (model_type {config.get('model_type')}) to compare its logits with"
+
+
+def require_reference(tree: Tree, source: str, folder: Path, trusts_code: bool) -> None:
+    """To import transformers takes seconds, so its source is searched for the usual case first."""
+    config = read_object(folder / "config.json")
+    config["architectures"] = declared_architectures(tree, config)
+    kind, package = str(config.get("model_type")), importlib.util.find_spec("transformers")
+    assert package and package.origin
+    module = Path(package.origin).parent / "models" / kind / f"modeling_{kind}.py"
+    if kind.isidentifier() and module.is_file() and f"class {config['architectures'][0]}(" in files.read_text(module):
+        return
+    if not built_in_class(config):
+        if not trusts_code:
+            raise UserError(f"The file of {source} could not be proved right: {no_class(config)}.", NO_REFERENCE)
+        own_code.class_names(source, config)
 
 
 def check(tree: Tree, source: str, folder: Path, names: Collection[str]) -> None:
@@ -58,8 +99,12 @@ def check(tree: Tree, source: str, folder: Path, names: Collection[str]) -> None
         )
     if "adapter_config.json" in names:
         console.say(f"{source} holds a whole model and an adapter. The adapter applies only if `adapter` names it.")
-    if not has_weights and any(name.endswith(".gguf") for name in names):
-        raise UserError(f"{source} holds GGUF files, which are already converted.", USE_ORIGINAL)
+    if not has_weights and (ggufs := [name for name in sorted(names) if selection.is_gguf(name)]):
+        unquantized = [name for name in ggufs if re.search("(?i)(f|fp|bf)(16|32)", name) and "mmproj" not in name]
+        raise UserError(
+            f"{source} holds GGUF files, which are already converted.",
+            f"Name an unquantized one, as {source}/{(unquantized or ['FILE.gguf'])[0]}. Or give the original model.",
+        )
     if "config.json" not in names:
         raise UserError(f"{source} has no config.json.", "Give the folder that holds config.json and the weights.")
     if "README.md" in names:
@@ -88,7 +133,8 @@ def check(tree: Tree, source: str, folder: Path, names: Collection[str]) -> None
         _check_sentence_modules(source, folder, names)
 
 
-def check_adapter(source: str, folder: Path, names: Collection[str]) -> None:
+def adapter_weights(source: str, folder: Path, names: Collection[str]) -> list[str]:
+    """The weight files of an adapter that can be used."""
     if "adapter_config.json" not in names:
         raise UserError(f"{source} has no adapter_config.json.", "Give the folder that peft's save_pretrained() wrote.")
     config = read_object(folder / "adapter_config.json")
@@ -100,6 +146,7 @@ def check_adapter(source: str, folder: Path, names: Collection[str]) -> None:
         unsupported.append(f"init_lora_weights {start}")
     if unsupported:
         raise UserError(f"{source} is not a plain LoRA: its adapter_config.json has {unsupported[0]}.", MERGE_WITH_PEFT)
+    return selection.adapter_files(source, names)
 
 
 def _check_sentence_modules(source: str, folder: Path, names: Collection[str]) -> None:

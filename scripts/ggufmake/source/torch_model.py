@@ -5,13 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import transformers
 
 from ggufmake.errors import UserError
 from ggufmake.llama.tree import Tree
-from ggufmake.source import support
+from ggufmake.source import experts, support
 from ggufmake.source.weights import EMBEDDING, HEAD, main_type
 
 # The weights settle these when config.json disagrees: no other value could run them.
@@ -59,32 +58,28 @@ class TorchModel:
         self._path.write_text(json.dumps(self._config))
 
     def _instantiate(self) -> tuple[Any, dict[str, Any]]:
-        model_type = self._config.get("model_type")
-        if model_type not in transformers.CONFIG_MAPPING:
-            raise _UnavailableError(f"transformers has no built-in class for the model type {model_type}")
-        name = self._config["architectures"][0].replace("LLaMA", "Llama")
-        builder: Any = getattr(transformers, name, object)
-        if transformers.PreTrainedModel not in getattr(builder, "__mro__", ()):
-            raise _UnavailableError(f"transformers has no built-in class {name}")
-        experts = sum(tensor.nbytes for name, tensor in self._weights.items() if re.search(r"experts\.\d", name))
-        if experts > psutil.virtual_memory().total / 2:
-            raise _UnavailableError(
-                f"transformers would copy {experts / 1e9:.0f} GB of experts, over half of this machine's memory"
-            )
+        if not (builder := support.built_in_class(self._config)):
+            raise _UnavailableError(support.no_class(self._config))
         try:
             config = transformers.AutoConfig.from_pretrained(self._path.parent, trust_remote_code=False)
             if (getattr(config, "pad_token_id", None) or 0) >= self._text["vocab_size"]:  # the class's default
                 config.pad_token_id = None
-            return builder.from_pretrained(
+            weights, stacks = dict(self._weights), dict[str, experts.Stack]()
+            if experts.are_large(weights):
+                with torch.device("meta"):
+                    weights, stacks = experts.set_aside(builder(config), weights)
+            model, report = builder.from_pretrained(
                 None,
                 config=config,
-                state_dict=dict(self._weights),
+                state_dict=weights,
                 dtype=main_type(self._weights),
                 attn_implementation="eager",
                 experts_implementation="eager",
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
+            experts.put_back(model, stacks)
+            return model, report
         except Exception as error:
             raise UserError(f"transformers cannot load this model: {type(error).__name__}: {error}", DISAGREE) from None
 
@@ -164,6 +159,17 @@ class TorchModel:
             self._weights[f"{name}.weight"] = self._weights.pop(next(filter(HEAD.search, self._weights)))
         elif model.config.model_type == "gpt_neox" and not any(map(HEAD.search, self._weights)):
             self._weights["embed_out.weight"] = shared.weight.detach()
+
+    @property
+    def text_config(self) -> Any:
+        return self.model.config.get_text_config() if self.model else None
+
+    @property
+    def rotary(self) -> Any:
+        """The module that holds the text model's rope, if there is just one."""
+        modules = self.model.get_decoder().modules() if self.model else ()
+        found = [module for module in modules if any("inv_freq" in name for name in module._buffers)]
+        return found[0] if len(found) == 1 else None
 
     def is_expendable(self, name: str) -> bool:
         """Whether a tensor that llama.cpp has no place for can be left out: it is a buffer, or another task's head."""

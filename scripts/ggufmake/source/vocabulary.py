@@ -21,6 +21,7 @@ def steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 class Vocabulary:
     def __init__(self, vocab: Path, tokenizer: Path) -> None:
+        self.tokenizer_file = tokenizer
         self.ids: dict[str, int] = files.read_json(vocab)
         self.tokens = sorted(self.ids, key=self.ids.__getitem__)
         self.definition: dict[str, Any] = files.read_json(tokenizer)

@@ -90,6 +90,14 @@ def main_type(weights: dict[str, Any]) -> Any:
     return sizes.most_common(1)[0][0]
 
 
+def own_head(weights: dict[str, Any]) -> str | None:
+    """The name of an output matrix that is no copy of the embedding, whatever the config says of tying them."""
+    head = next(filter(HEAD.search, weights), None)
+    embeddings = [tensor for name, tensor in weights.items() if EMBEDDING.search(name)]
+    is_copy = head and any(weights[head].to(each.dtype).equal(each) for each in embeddings)
+    return None if is_copy else head
+
+
 def embedding_rows(snapshot: Snapshot, adapter: Snapshot | None) -> int:
     """The real size of the vocabulary, which config.json often gets wrong. An adapter may bring a larger embedding."""
     brought = {plain_name(name): shape for name, shape in _gather(adapter, _shapes).items()} if adapter else {}

@@ -11,15 +11,19 @@ from ggufmake.errors import UserError
 from ggufmake.llama import adapter as llama_adapter
 from ggufmake.llama.adapter import MERGE_INSTEAD, AdaptedModel
 from ggufmake.llama.build import Build
+from ggufmake.llama.gguf_metadata import Field
 from ggufmake.llama.runtime import Model
+from ggufmake.llama.whole_gguf import WholeGguf
 from ggufmake.manifest import Description
 from ggufmake.source import chat_templates, loading
 from ggufmake.source.lora import Lora, Tensors
 from ggufmake.source.snapshot import Snapshot
 from ggufmake.source.vocabulary import Vocabulary
 from ggufmake.source.weights import EMBEDDING
+from ggufmake.stages.convert import planning
 from ggufmake.stages.convert.checks import logits
 from ggufmake.stages.convert.checks.outcome import Outcomes
+from ggufmake.stages.convert.repairs import origin as origin_keys
 
 
 def _refuse_what_gguf_cannot_hold(lora: Lora, stored: Tensors) -> None:
@@ -74,13 +78,18 @@ def run(
     with tempfile.TemporaryDirectory() as scratch:
         folder, file = Path(scratch, "adapter", f"{name}-lora"), Path(scratch, "adapter.gguf")
         merged = loading.load(build.tree, source, trained, name, len(vocabulary.tokens), Path(scratch))
+        reference = planning.reference(source, merged, len(vocabulary.tokens), settings)
         _write_plain(lora, folder)
         llama_adapter.convert(build.tree, lora.source, merged.view, folder, file)
+        if not settings.get("anonymous") and (names := origin_keys.keys(trained, [source])):
+            unnamed = WholeGguf(file.rename(file.with_name("unnamed.gguf")), build)
+            others = {key: field for key, field in unnamed.fields.items() if not key.startswith("general.base_model.")}
+            unnamed.copy(file, others | {key: Field.of(value) for key, value in names.items()})
         with manifest.sealing(file) as sha256, Model(build, base) as plain, AdaptedModel(build, base, file) as model:
             tokens = logits.prompt(model, vocabulary)
             effect = round(logits.difference(model.outputs(tokens), plain.outputs(tokens)), 5)
             outcomes.run("tensors", lambda: {"count": 2 * len(lora.updates), "effect_on_logits": effect})
-            outcomes.run("logits", lambda: logits.check(model, merged.torch_model, vocabulary))
+            outcomes.run("logits", lambda: logits.check(model, reference, vocabulary))
         content: Description = {
             **manifest.lineage(origin),
             "type": "lora",

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 from ggufmake import console, digests, files, paths
+from ggufmake.config import HUB_GGUF
 from ggufmake.errors import UserError
 from ggufmake.llama.build import Build
-from ggufmake.source import selection, support
+from ggufmake.source import own_code, selection, support
 from ggufmake.source.snapshot import Snapshot
 from ggufmake.text import texts
 
@@ -26,14 +27,20 @@ def resolve(source: str, revision: str, commit: str, output: Path) -> None:
     console.say(f"{source}: {revision} is commit {found.commit}")
 
 
-def run(source: str, revision: list[Path], build: Build, output: Path) -> None:
-    """Fetch the commit in a revision record or, given none, take the source as a folder."""
-    _snapshot(source, revision, partial(_model_weights, build)).save(output)
+def run(source: str, revision: list[Path], reference: str, build: Build, output: Path) -> None:
+    """Fetch the commit in a revision record or, given none, take the source as a folder or a GGUF file.
+
+    The `reference` for the logits is "built in" to transformers, may be the repository's "own code", or is "optional".
+    """
+    if selection.is_gguf(source) and not Path(source).is_dir() and (not revision or HUB_GGUF.fullmatch(source)):
+        _gguf(source, revision).save(output)
+    else:
+        _snapshot(source, revision, partial(_model_weights, build, reference), reference == "own code").save(output)
 
 
 def adapter(source: str, revision: list[Path], output: Path) -> None:
     """The same for a PEFT adapter."""
-    _snapshot(source, revision, _adapter_weights).save(output)
+    _snapshot(source, revision, support.adapter_weights).save(output)
 
 
 def text(location: str, output: Path) -> None:
@@ -45,24 +52,36 @@ def text(location: str, output: Path) -> None:
     digests.link(repository.dataset_file(*file), output)
 
 
-def _model_weights(build: Build, source: str, folder: Path, names: Collection[str]) -> list[str]:
+def _model_weights(build: Build, reference: str, source: str, folder: Path, names: Collection[str]) -> list[str]:
     support.check(build.tree, source, folder, names)
+    if reference != "optional":
+        support.require_reference(build.tree, source, folder, trusts_code=reference == "own code")
     return selection.weight_files(names, folder)
 
 
-def _adapter_weights(source: str, folder: Path, names: Collection[str]) -> list[str]:
-    support.check_adapter(source, folder, names)
-    return selection.adapter_files(source, names)
+def _gguf(source: str, revision: list[Path]) -> Snapshot:
+    if revision:
+        return replace(_snapshot(source, revision, _gguf_parts), source=source)
+    parts = paths.parts_of(Path(source))
+    for part in parts:
+        if not part.is_file():
+            raise UserError(f"The source {part} does not exist.", "Put it back, or correct the path.")
+    names = selection.without_lfs_pointers(parts[0].parent, [part.name for part in parts])
+    return Snapshot(source, None, str(parts[0].parent), names, {part.name: digests.of(part) for part in parts})
 
 
-def _snapshot(source: str, revision: list[Path], choose: Chooser) -> Snapshot:
-    snapshot = _from_hub(revision[0], choose) if revision else _from_folder(source, choose)
+def _gguf_parts(source: str, _folder: Path, names: Collection[str]) -> list[str]:
+    return sorted(filter(selection.is_gguf, names))
+
+
+def _snapshot(source: str, revision: list[Path], choose: Chooser, with_code: bool = False) -> Snapshot:
+    snapshot = _from_hub(revision[0], choose, with_code) if revision else _from_folder(source, choose)
     for name in filter(selection.is_notice, snapshot.sha256):
         files.write_bytes(paths.NOTICES / snapshot.sha256[name], snapshot.path(name).read_bytes())
     return snapshot
 
 
-def _from_hub(record: Path, choose: Chooser) -> Snapshot:
+def _from_hub(record: Path, choose: Chooser, with_code: bool) -> Snapshot:
     from ggufmake.hub import repository
 
     commit = repository.unmasked(repository.Commit(**files.read_json(record)))
@@ -72,6 +91,8 @@ def _from_hub(record: Path, choose: Chooser) -> Snapshot:
         sha256 = {name: fetched[name] for name in selection.without_lfs_pointers(folder, list(fetched))}
         weights = choose(commit.source, folder, commit.files)
         sha256 |= repository.fetch(commit, weights, folder)
+        if with_code:  # it has no part in the file's bytes, so the snapshot does not list it
+            repository.fetch(commit, own_code.files(commit.files), folder)
     selection.without_lfs_pointers(folder, weights)
     return Snapshot(commit.source, commit.commit, str(folder), weights, dict(sorted(sha256.items())))
 

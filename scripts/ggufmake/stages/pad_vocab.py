@@ -7,6 +7,7 @@ from ggufmake import files
 from ggufmake.errors import UserError
 from ggufmake.source import finetuned, weights
 from ggufmake.source import tokenizer as source_tokenizer
+from ggufmake.source.snapshot import Snapshot
 
 
 def filler(row: int) -> str:
@@ -16,7 +17,10 @@ def filler(row: int) -> str:
 
 def run(snapshot: Path, adapter: list[Path], vocab: Path, tokenizer: Path) -> None:
     """Write the padded vocab.json, and the reference tokenizer that its ids come from."""
-    source, merged = finetuned.load(snapshot, adapter)
+    write(*finetuned.load(snapshot, adapter), vocab, tokenizer)
+
+
+def write(source: Snapshot, merged: Snapshot | None, vocab: Path, tokenizer: Path) -> None:
     rows = weights.embedding_rows(source, merged)
     reference = source_tokenizer.load(source, rows)
     added = reference.get_added_tokens_decoder()

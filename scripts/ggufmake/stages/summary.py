@@ -1,33 +1,46 @@
 """Stage: says in a few lines what was built and how it fared."""
 
-import textwrap
 from pathlib import Path
 
 from ggufmake import console, files, paths
-from ggufmake.manifest import Manifest
+from ggufmake.manifest import Check, Manifest
 from ggufmake.measurements import SmokeTest, Stats
 
 
+def _passed(checks: dict[str, Check]) -> str:
+    return ", ".join(name.replace("_", " ") for name, check in checks.items() if check["result"] == "passed")
+
+
 def describe_checks(record: Manifest) -> list[str]:
-    checks = {name.replace("_", " "): check for name, check in record["checks"].items()}
-    lines = ["  passed: " + ", ".join(name for name, check in checks.items() if check["result"] == "passed")]
+    """A quantized file has one check of its own. The others were made on the file that it came from."""
+    checks = dict(record["checks"])
+    if checks.pop("quantized", None):
+        lines = ["  this file passed: planned types, loading, finite logits"]
+        lines.append(f"  its parent {record['inputs']['unquantized']['file']} passed: {_passed(checks)}")
+    else:
+        lines = [f"  passed: {_passed(checks)}"]
+    by_outcome: dict[str, list[str]] = {}
     for name, check in checks.items():
         if "reason" in check:
-            lines.append(f"  {name}: {check['result']}: {check['reason'].splitlines()[0]}")
-        lines += [f"  note: {note}" for note in check.get("limits", []) + check.get("corrections", [])]
-    return lines
+            outcome = f"{check['result']}: {check['reason'].splitlines()[0]}"
+            by_outcome.setdefault(outcome, []).append(name.replace("_", " "))
+    lines += [f"  {', '.join(names)}: {outcome}" for outcome, names in by_outcome.items()]
+    notes = (note for check in checks.values() for note in check.get("limits", []) + check.get("corrections", []))
+    return lines + [f"  note: {note}" for note in notes]
 
 
 def describe(gguf: Path, record: Manifest, stats: Stats, smoke: SmokeTest) -> str:
     lines = [f"{gguf}: {console.size(stats['size'])}, {stats['bits_per_weight']:.2f} bits per weight"]
     lines += describe_checks(record)
     if fallbacks := sum(bool(tensor["fallback"]) for tensor in stats["tensors"]):
-        lines.append(f"  note: {fallbacks} tensors fell back to another type because of their width")
+        lines.append(f"  note: {console.counted(fallbacks, 'tensor')} fell back to another type because of width")
     for reply in smoke.get("replies", []):
         ending = "stopped by itself" if reply["stopped"] else "reached its limit"
-        lines.append(f"  > {textwrap.shorten(reply['prompt'], 2000)[:200]}")
-        lines.append(f"  {' '.join(reply['text'].split())[:300]}")
-        lines.append(f"  ({reply['tokens']} tokens at {reply['tokens_per_second']} per second; {ending})")
+        lines.append(f"  > {console.shortened(reply['prompt'], 200)}")
+        lines.append("  " + console.shortened(reply["text"] + ("" if reply["stopped"] else " […]"), 300))
+        lines.append(
+            f"  ({console.counted(reply['tokens'], 'token')} at {reply['tokens_per_second']} per second; {ending})"
+        )
     if vectors := smoke.get("embeddings"):
         lines.append(
             f"  similarity: {vectors['related']} for a paraphrase, {vectors['unrelated']} for an unrelated text"

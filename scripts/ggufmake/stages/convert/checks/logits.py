@@ -1,23 +1,30 @@
 """Proves that the GGUF computes what the source does."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ggufmake.errors import UserError
 from ggufmake.llama.runtime import Model, finite
 from ggufmake.manifest import Check
-from ggufmake.source.torch_model import TorchModel
 from ggufmake.source.vocabulary import Vocabulary
 from ggufmake.stages.convert.checks.outcome import Failure
 from ggufmake.stages.convert.checks.probes import LOGITS_TEXT
 from ggufmake.stages.convert.checks.reference import Reference
 
 TOKENS = 48
-# docs/checks.md has the measurements on trained models, right and broken, that this lies between.
-TOLERANCE = 0.04
+# docs/checks.md has the measurements on trained models, right and broken, that these lie between.
+NOISE_FACTOR, TOKEN_FACTOR = 3, 10
+LEAST_TOLERANCE, MOST_TOLERANCE = 0.005, 0.08
+# Where llama.cpp cannot apply the rope, short texts are a little off too. The positions check says by how much.
+LOST_ROPE_TOLERANCE = 0.04
+
+Values = NDArray[np.float32]
 
 
-def difference(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+def difference(actual: Values, expected: Values) -> float:
     """The error as a share of each position's spread, at the upper quartile of positions.
 
     The worst few are left out because rounding can rightly tip a mixture of experts into another choice there.
@@ -27,39 +34,84 @@ def difference(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> fl
     return float(np.quantile(shares, 0.75))
 
 
+def worst_token(actual: Values, expected: Values) -> tuple[int, float]:
+    """The token whose own logit is furthest off at a typical position. A few wrong rows hardly move `difference`."""
+    errors = actual - expected
+    errors -= errors.mean(axis=1, keepdims=True)
+    spread = np.maximum(np.abs(expected - expected.mean(axis=1, keepdims=True)), expected.std(axis=1, keepdims=True))
+    shares = np.median(np.abs(errors) / np.maximum(spread, 1e-20), axis=0)
+    return int(shares.argmax()), float(shares.max())
+
+
 def prompt(model: Model, vocabulary: Vocabulary) -> list[int]:
     return vocabulary.encode(LOGITS_TEXT, add_special=True)[: min(TOKENS, model.context_length or TOKENS)]
 
 
-def check(model: Model, source: TorchModel, vocabulary: Vocabulary) -> Check:
+@dataclass(frozen=True)
+class Agreement:
+    difference: float
+    tolerance: float
+
+    @property
+    def holds(self) -> bool:
+        return self.difference <= self.tolerance
+
+    @property
+    def figures(self) -> Check:
+        return {"difference": round(self.difference, 5), "tolerance": round(self.tolerance, 5)}
+
+    def __str__(self) -> str:
+        return f"by {self.difference:.1%}, and rounding explains at most {self.tolerance:.1%}"
+
+
+def agreement(actual: Values, expected: Values, rounded: Callable[[], Values]) -> Agreement:
+    """`rounded` is what the source gives with llama.cpp's rounding. It is computed only if it could matter."""
+    if actual.shape != expected.shape or not finite(actual):
+        return Agreement(float("inf"), LEAST_TOLERANCE)
+    if (measured := difference(actual, expected)) <= LEAST_TOLERANCE:
+        return Agreement(measured, LEAST_TOLERANCE)
+    return Agreement(
+        measured, max(LEAST_TOLERANCE, min(MOST_TOLERANCE, NOISE_FACTOR * difference(rounded(), expected)))
+    )
+
+
+def without_spare_rows(expected: Values, model: Model, vocabulary: Vocabulary) -> Values:
+    """Other people's files may leave out the rows that no token uses."""
+    is_spare = not model.embeds and model.vocab_size > max(vocabulary.known.values())
+    return expected[:, : model.vocab_size] if is_spare else expected
+
+
+def _check_rows(actual: Values, expected: Values, found: Agreement, vocabulary: Vocabulary) -> Check:
+    token, share = worst_token(actual, expected) if actual.shape == expected.shape else (0, 0)
+    if share > TOKEN_FACTOR * max(found.tolerance, found.difference):
+        raise Failure(
+            f"llama.cpp's logit for {vocabulary.describe(token)} differs from transformers' by {share:.0%}.",
+            "Its row of lm_head is not the one that transformers uses. Check tie_word_embeddings in config.json.",
+        )
+    return {"worst_token": round(share, 5)}
+
+
+def check(model: Model, reference: Reference, vocabulary: Vocabulary, lost_rope_setting: str | None = None) -> Check:
     tokens = prompt(model, vocabulary)
     actual, compared = model.outputs(tokens), "hidden states" if model.embeds else "logits"
     if not finite(actual):
         raise UserError(f"llama.cpp's {compared} are not finite.", "The weights overflow. Use another checkpoint.")
-    reference = Reference(source)
-    expected = reference.outputs(tokens, model.embeds)
-    measured = difference(actual, expected) if actual.shape == expected.shape else float("inf")
-    if not measured <= TOLERANCE:
-        ignored = f" transformers ignores {', '.join(source.ignored[:3])}." if source.ignored else ""
+
+    def of_source(rounded: bool) -> Values:
+        return without_spare_rows(reference.outputs(tokens, model.embeds, rounded), model, vocabulary)
+
+    found = agreement(actual, expected := of_source(False), lambda: of_source(True))
+    if lost_rope_setting and not (found := replace(found, tolerance=max(found.tolerance, LOST_ROPE_TOLERANCE))).holds:
         raise Failure(
-            f"llama.cpp's {compared} differ from transformers' by {measured:.1%}, and {TOLERANCE:.0%} is the limit.",
+            f"llama.cpp's {compared} differ from transformers' by {found.difference:.1%} within {len(tokens)} tokens.",
+            f"llama.cpp cannot apply {lost_rope_setting} to this architecture, whatever the file says.",
+        )
+    rows = {} if model.embeds else _check_rows(actual, expected, found, vocabulary)
+    if not found.holds:
+        ignored = f" transformers ignores {', '.join(names)}." if (names := reference.source.ignored[:3]) else ""
+        raise Failure(
+            f"llama.cpp's {compared} differ from transformers' {found}.",
             "config.json asks for something that the converter or llama.cpp does not apply to this architecture: "
             f"look at its activation (hidden_act), rope and bias settings.{ignored}",
         )
-    return {
-        "compared": compared,
-        "tokens": len(tokens),
-        "difference": round(measured, 5),
-        "tolerance": TOLERANCE,
-        "limits": _limits(model, reference),
-    }
-
-
-def _limits(model: Model, reference: Reference) -> list[str]:
-    """What differs only further into a text than the check can afford to go."""
-    window, architecture = reference.sliding_window(), model.metadata("general.architecture")
-    # llama.cpp reads Phi-3's window, and then turns it off.
-    applied = model.metadata(f"{architecture}.attention.sliding_window") and architecture != "phi3"
-    if window and window < model.context_length and not applied:
-        return [f"llama.cpp applies no sliding window to this architecture, so it differs after {window} tokens"]
-    return []
+    return Check(compared=compared, tokens=len(tokens)) | found.figures | rows

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from ggufmake import console
 from ggufmake.errors import UserError
 from ggufmake.manifest import Check
+from ggufmake.source.support import NO_REFERENCE
 
 
 class Failure(UserError):
@@ -13,6 +14,10 @@ class Failure(UserError):
 
 class NotRun(Exception):
     """A check that cannot be made for this model, with the reason."""
+
+
+class NoReference(NotRun):
+    """Nothing can say what the source computes, so the file is named only if the config accepts that."""
 
 
 class Outcomes:
@@ -24,9 +29,14 @@ class Outcomes:
         try:
             self.results[name] = {"result": "passed", **check()}
         except NotRun as reason:
+            if isinstance(reason, NoReference) and "logits" not in self._accepted:
+                raise UserError(
+                    f"The file of {self._model} could not be proved right: {reason}.", NO_REFERENCE
+                ) from None
             self.results[name] = {"result": "not run", "reason": str(reason)}
             console.say(f"{self._model}: the {name} check did not run: {reason}")
         except Failure as failure:
-            if name not in self._accepted:
+            # Logits that differ from the start differ further on too.
+            if name not in self._accepted and not (name == "positions" and "logits" in self._accepted):
                 raise UserError(str(failure), f"To build it anyway, add `accept: [{name}]` to the model.") from None
             self.results[name] = {"result": "failed, and accepted in the config", "reason": str(failure)}

@@ -4,6 +4,7 @@ import random
 
 from ggufmake.llama.tokens import NORMAL
 from ggufmake.source.vocabulary import Vocabulary
+from ggufmake.text import openings
 
 PROBES = [
     "Hello world", " Hello world", "Hello  world ", "a", " ", "\n",
@@ -31,6 +32,10 @@ LOGITS_TEXT = (
     "The lighthouse keeper, Marta Oyelaran, wrote 4817 in her log. Ships passed: red, green, blue, red, green, blue. "
     "def add(a, b): return a + b. At dawn the lighthouse keeper, Marta Oyelaran, wrote 4817 in her log."
 )
+
+
+def long_text() -> str:
+    return "\n\n".join([LOGITS_TEXT, *openings.EVALUATION.texts])
 
 
 def with_added_tokens(vocabulary: Vocabulary) -> list[str]:

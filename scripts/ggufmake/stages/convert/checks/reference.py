@@ -1,7 +1,8 @@
 """What the source computes, in float32. Its weights keep their own precision, and are widened a few rows at a time."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,31 +10,72 @@ import torch
 from numpy.typing import NDArray
 
 from ggufmake.source.torch_model import TorchModel
-from ggufmake.stages.convert.checks.outcome import NotRun
+from ggufmake.stages.convert.checks.outcome import NoReference
 
 
 class Reference:
-    def __init__(self, source: TorchModel) -> None:
-        if source.model is None:
-            raise NotRun(source.unavailable)
-        self.model = source.model
-        _compute_in_float32(self.model)
+    """`own_code` builds the model where transformers cannot. It is not called before the model is needed."""
 
-    def sliding_window(self) -> int | None:
-        config = self.model.config.get_text_config()
-        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-        return getattr(config, "sliding_window", None) if slides else None
+    def __init__(self, source: TorchModel, own_code: Callable[[], Any] | None = None) -> None:
+        self.source, self._own_code = source, own_code
+        self.remembered: dict[str, NDArray[np.float32]] = {}
 
-    def outputs(self, tokens: Sequence[int], embeds: bool) -> NDArray[np.float32]:
-        with torch.no_grad():
+    @property
+    def exists(self) -> bool:
+        return self.source.model is not None or bool(self._own_code)
+
+    @cached_property
+    def model(self) -> Any:
+        if not self.exists:
+            raise NoReference(self.source.unavailable)
+        model = self._own_code() if self.source.model is None and self._own_code else self.source.model
+        _compute_in_float32(model)
+        return model
+
+    @property
+    def config(self) -> Any:
+        return self.model.config.get_text_config()
+
+    def logits_at(
+        self, tokens: list[int], positions: list[int], sees: dict[str, torch.Tensor], rounded: bool = False
+    ) -> NDArray[np.float32]:
+        """`sees` says, for each type of layer, which tokens each one attends to."""
+        masks = {kind: torch.where(seen, 0, torch.finfo(torch.float32).min)[None, None] for kind, seen in sees.items()}
+        mask = masks if len(masks) > 1 else next(iter(masks.values()))
+        given = {"position_ids": torch.tensor([positions]), "attention_mask": mask, "use_cache": False}
+        return self._run((tokens, positions), rounded, lambda: self.model(torch.tensor([tokens]), **given).logits)
+
+    def outputs(self, tokens: Sequence[int], embeds: bool, rounded: bool = False) -> NDArray[np.float32]:
+        def forward() -> torch.Tensor:
             ids, model = torch.tensor([tokens]), self.model
             if embeds:
-                result = model.base_model(ids).last_hidden_state
-            elif model is model.base_model:  # saved without its head, which llama.cpp takes to be tied
-                result = _linear(model.get_input_embeddings(), model(ids).last_hidden_state)
-            else:
-                result = model(ids, use_cache=False).logits
-        return result[0].float().numpy()
+                return model.base_model(ids).last_hidden_state
+            if model is model.base_model:  # saved without its head, which llama.cpp takes to be tied
+                return _linear(model.get_input_embeddings(), model(ids).last_hidden_state)
+            return model(ids, use_cache=False).logits
+
+        return self._run((tokens, embeds), rounded, forward)
+
+    def _run(self, inputs: object, rounded: bool, forward: Callable[[], torch.Tensor]) -> NDArray[np.float32]:
+        if (key := repr((inputs, rounded))) not in self.remembered:
+            with torch.no_grad(), _rounding(self.model, rounded):
+                self.remembered[key] = forward()[0].float().numpy()
+        return self.remembered[key]
+
+
+@contextmanager
+def _rounding(model: Any, wanted: bool) -> Iterator[None]:
+    """Rounds each matrix's input to the matrix's own type, as llama.cpp does."""
+
+    def hook(dtype: torch.dtype, _: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        is_values = inputs and isinstance(inputs[0], torch.Tensor) and inputs[0].is_floating_point()
+        return (inputs[0].to(dtype).float(), *inputs[1:]) if is_values else None
+
+    with ExitStack() as hooks:
+        for module in model.modules() if wanted else ():
+            if types := [each.dtype for each in module.parameters(recurse=False) if each.ndim > 1]:
+                hooks.enter_context(module.register_forward_pre_hook(partial(hook, types[0])))
+        yield
 
 
 def _linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from ggufmake.source.vocabulary import Vocabulary
 
 def check(model: Model, vocabulary: Vocabulary, stops: list[int]) -> Check:
     before, after = vocabulary.added_around()
+    after = after if model.embeds else []
     if (actual := model.tokenize("a", add_special=True)) != (expected := before + model.tokenize("a") + after):
         raise UserError(
             f"With its special tokens, 'a' is {actual} in llama.cpp where the source's rule gives {expected}.",
@@ -21,6 +22,8 @@ def check(model: Model, vocabulary: Vocabulary, stops: list[int]) -> Check:
     extra = [
         number for number in range(model.vocab_size if stops else 0) if model.stops(number) and number not in stops
     ]
+    if stops and model.eos not in (*stops, *vocabulary.added):
+        raise UserError(f"llama.cpp stops at id {model.eos}, which is an ordinary token.", CHOOSE)
     return {
         "bos_tokens_added": len(before),
         "eos_tokens_added": len(after),

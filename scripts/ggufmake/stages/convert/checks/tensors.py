@@ -4,7 +4,7 @@ import torch
 
 from ggufmake.errors import UserError
 from ggufmake.source.snapshot import Snapshot
-from ggufmake.source.weights import is_finite
+from ggufmake.source.weights import is_finite, own_head
 
 
 def require_finite(weights: dict[str, torch.Tensor], gguf_name: str, values: torch.Tensor) -> None:
@@ -15,8 +15,13 @@ def require_finite(weights: dict[str, torch.Tensor], gguf_name: str, values: tor
     raise UserError(f"{cause} holds NaN or infinity.", "Fetch the weights again, or use an earlier checkpoint.")
 
 
-def require_head(snapshot: Snapshot, present: bool) -> None:
+def require_head(snapshot: Snapshot, weights: dict[str, torch.Tensor], present: bool) -> None:
     """Without an output matrix llama.cpp takes the embedding for it, and says nothing."""
+    if not present and (name := own_head(weights)):
+        raise UserError(
+            f"{name} differs from the embedding, and llama.cpp always ties the two in this architecture.",
+            "Train with the two tied (peft's ensure_weight_tying), or remove that tensor if it is a leftover.",
+        )
     config = snapshot.json("config.json")
     if not present and config.get("tie_word_embeddings", snapshot.text_config().get("tie_word_embeddings")) is False:
         raise UserError(

@@ -4,12 +4,21 @@ import json
 import re
 
 from ggufmake.errors import UserError
+from ggufmake.llama import jinja_engine
+from ggufmake.llama.build import Build
 from ggufmake.llama.converter import Conversion
-from ggufmake.llama.tokens import CHAT_TEMPLATE
+from ggufmake.llama.tokens import CHAT_TEMPLATE, template_key, template_name
 from ggufmake.source.chat_templates import REPLACE
 from ggufmake.source.snapshot import Snapshot
 from ggufmake.source.tokenizer import named_tokens
 from ggufmake.source.vocabulary import Vocabulary
+from ggufmake.stages.convert.checks.conversations import NULLABLE
+
+STRING = r"""(?:"[^"]*"|'[^']*')"""
+MEMBERSHIP_TEST = re.compile(
+    rf"(?P<before>\b(?:if|elif|and|or|not) )(?P<item>\w+(?:\.\w+|\[{STRING}\])*) in "
+    rf"(?P<strings>[(\[]{STRING}(?:,\s*{STRING})+[)\]])"
+)
 
 
 def _slots(conversion: Conversion, vocabulary: Vocabulary) -> dict[str, str]:
@@ -25,7 +34,9 @@ def variables(conversion: Conversion, snapshot: Snapshot, vocabulary: Vocabulary
     return {f"{role}_token": text for role, text in (slots | named_tokens(snapshot)).items()}
 
 
-def settle(conversion: Conversion, vocabulary: Vocabulary, found: dict[str, str], named: dict[str, str]) -> None:
+def settle(
+    build: Build, conversion: Conversion, vocabulary: Vocabulary, found: dict[str, str], named: dict[str, str]
+) -> None:
     """Run once the special tokens are settled: a template may name them."""
     given = {f"{role}_token": text for role, text in _slots(conversion, vocabulary).items()}
     for name, text in found.items():
@@ -41,13 +52,20 @@ def settle(conversion: Conversion, vocabulary: Vocabulary, found: dict[str, str]
             for key, value in used.items()
             if value != given.get(key, "")
         )
-        conversion.set(CHAT_TEMPLATE if name == "default" else f"{CHAT_TEMPLATE}.{_key_name(name)}", preamble + text)
+        conversion.set(template_key(name), preamble + runnable(build, text))
     if found:
         others = sorted(
-            {*(conversion.get(CHAT_TEMPLATE + "s") or []), *(_key_name(n) for n in found if n != "default")}
+            {*(conversion.get(CHAT_TEMPLATE + "s") or []), *(template_name(n) for n in found if n != "default")}
         )
         conversion.set(CHAT_TEMPLATE + "s", others or None)  # the converter lists them in the order of a set
 
 
-def _key_name(name: str) -> str:
-    return re.sub("[^A-Za-z0-9]", "_", name)
+def runnable(build: Build, template: str) -> str:
+    """llama.cpp's `in` fails on a list, and a nullable parameter's type is one. Other templates stay as they are."""
+    guarded = MEMBERSHIP_TEST.sub(r"\g<before>(\g<item> is string and \g<item> in \g<strings>)", template)
+    if guarded != template:
+        try:
+            jinja_engine.render(build.bin("template"), template, NULLABLE.variables)
+        except jinja_engine.TemplateError as error:
+            return guarded if 'operator "in"' in str(error) else template
+    return template

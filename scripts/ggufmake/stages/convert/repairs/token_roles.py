@@ -3,7 +3,7 @@
 from ggufmake.errors import UserError
 from ggufmake.llama.converter import Conversion
 from ggufmake.llama.runtime import Model
-from ggufmake.llama.tokens import PREFIX
+from ggufmake.llama.tokens import CONTROL, PREFIX, USER_DEFINED
 from ggufmake.source.snapshot import Snapshot
 from ggufmake.source.stop_tokens import CHOOSE
 from ggufmake.source.tokenizer import named_tokens
@@ -15,6 +15,8 @@ SPARE_STOP_SLOTS = ("eot_token_id", "eom_token_id")
 
 def settle(conversion: Conversion, snapshot: Snapshot, vocabulary: Vocabulary, stops: list[int]) -> None:
     before, after = vocabulary.added_around()
+    # Trainers save add_eos_token along with the tokenizer. After a prompt, it would tell the model that all is said.
+    after = after if conversion.embeds else []
     rows = len(vocabulary.tokens)
     if len(before) > 1 or len(after) > 1 or any(number >= rows for number in before + after):
         added = ", ".join(vocabulary.describe(number) for number in before + after)
@@ -40,6 +42,15 @@ def settle(conversion: Conversion, snapshot: Snapshot, vocabulary: Vocabulary, s
         clean = snapshot.json("tokenizer_config.json").get("clean_up_tokenization_spaces")
         conversion.set(PREFIX + "clean_spaces", clean is True)
     conversion.set("general.name", _name(conversion.get("general.name"), vocabulary))
+
+
+def mark_added_tokens(conversion: Conversion, vocabulary: Vocabulary, stops: list[int]) -> None:
+    """The converter hides any token spelt like <|this|>. transformers prints all that are not marked special."""
+    types = list(conversion.get(PREFIX + "token_type"))
+    for number in vocabulary.added:
+        if vocabulary.types[number] == USER_DEFINED and types[number] in (CONTROL, USER_DEFINED):
+            types[number] = CONTROL if number in stops else USER_DEFINED
+    conversion.set(PREFIX + "token_type", types)
 
 
 def _name(name: str, vocabulary: Vocabulary) -> str:

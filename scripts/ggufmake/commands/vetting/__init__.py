@@ -1,0 +1,1 @@
+"""The work of `ggufmake check` and `compare`, which judge GGUFs that anyone made."""

@@ -1,0 +1,129 @@
+"""Finds the source of a GGUF, and brings it to this machine."""
+
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufmake import config, manifest, paths
+from ggufmake.errors import UserError
+from ggufmake.llama.tree import Tree
+from ggufmake.llama.whole_gguf import WholeGguf
+from ggufmake.manifest import ConversionSettings, Manifest, Provenance
+from ggufmake.source import finetuned, selection, support
+from ggufmake.source.snapshot import Snapshot
+
+SOURCE_KEYS = ("general.source.url", "general.source.repo_url", "general.source.huggingface.repository")
+NAME_IT = "Name the model that it was made from with --source, as a Hub id or a folder."
+
+Chooser = Callable[[str, Path, Collection[str]], list[str]]
+
+
+@dataclass(frozen=True)
+class Original:
+    source: Snapshot
+    merged: Snapshot | None
+    settings: ConversionSettings
+
+    @property
+    def size(self) -> int:
+        return sum(self.source.path(name).stat().st_size for name in self.source.weights)
+
+
+@dataclass(frozen=True)
+class _Place:
+    location: str
+    revision: str | None  # None for a folder
+
+    @classmethod
+    def named(cls, source: str, revision: str | None = None) -> "_Place":
+        entry = config.validated(config.Source, {"source": source, "revision": revision}, "--source")
+        if entry.is_gguf:
+            raise UserError(f"{source} is a GGUF, and a file can only be checked against the original model.", NAME_IT)
+        return cls(entry.source, None if entry.is_folder else entry.revision)
+
+    @classmethod
+    def recorded(cls, origin: Provenance, work_folder: Path) -> "_Place":
+        if selection.is_gguf(origin["source"]):
+            return cls.named(origin["source"])
+        return cls(origin["source"] if origin["commit"] else str(work_folder / origin["source"]), origin["commit"])
+
+
+def _in_metadata(gguf: WholeGguf) -> list[_Place]:
+    """The source, and then any adapter that was merged into it. A file may be anyone's, so only the Hub counts."""
+
+    def on_hub(key: str) -> _Place | None:
+        text = str(gguf.value(key) or "")
+        found = config.HUB_ADDRESS.fullmatch(f"hf.co/{text}" if config.HUB_ID.fullmatch(text) else text)
+        return _Place(found["id"], found["revision"] or "main") if found else None
+
+    if not (source := next(filter(None, map(on_hub, SOURCE_KEYS)), None)):
+        parent = on_hub("general.base_model.0.repo_url")
+        hint = f" It names {parent.location} as a base model, which may be the source or its parent." if parent else ""
+        raise UserError(f"{gguf.path} has no manifest, and its metadata names no source.{hint}", NAME_IT)
+    parents = [on_hub(f"general.base_model.{number}.url") for number in (0, 1)]
+    return [source, parents[1]] if parents[0] == source and parents[1] else [source]
+
+
+def _snapshot(place: _Place, work_folder: Path, choose: Chooser) -> Snapshot:
+    """Nothing is hashed: the checks compare the content itself."""
+    folder, commit = Path(place.location), place.revision
+    if commit:
+        folder = work_folder / paths.snapshot_folder(place.location, commit)
+        if not (re.fullmatch("[0-9a-f]+", commit) and _is_whole(place, folder, choose)):
+            folder, commit = _downloaded(place, choose)
+    elif not folder.is_dir():
+        raise UserError(f"The source {folder} is not a folder here.", NAME_IT)
+    names = selection.list_folder(folder)
+    small = selection.without_lfs_pointers(folder, selection.small_files(names))
+    weights = selection.without_lfs_pointers(folder, choose(place.location, folder, names))
+    return Snapshot(place.location, commit, str(folder), weights, dict.fromkeys(small + weights, ""))
+
+
+def _is_whole(place: _Place, folder: Path, choose: Chooser) -> bool:
+    with suppress(OSError, UserError):
+        return bool(choose(place.location, folder, selection.list_folder(folder)))
+    return False
+
+
+def _downloaded(place: _Place, choose: Chooser) -> tuple[Path, str]:
+    from ggufmake.hub import repository
+
+    commit = repository.resolve(place.location, place.revision or "main")
+    if not (small := selection.small_files(commit.files)):
+        raise UserError(f"{place.location} has no config.json.", NAME_IT)
+    folder = repository.into_cache(commit, small)
+    return repository.into_cache(commit, choose(place.location, folder, commit.files)), commit.commit
+
+
+def _manifest_beside(gguf: WholeGguf) -> Manifest | None:
+    with suppress(UserError):
+        record = manifest.load(paths.manifest_of(gguf.path.with_name(paths.SPLIT_PART.sub("", gguf.path.name))))
+        return record if {"source", "settings"} <= record.keys() else None
+    return None
+
+
+def find(gguf: WholeGguf, given: str | None, revision: str | None, tree: Tree) -> Original:
+    """A manifest also tells of a merged adapter, and of a template or stop tokens that the maker chose."""
+    record, work_folder = _manifest_beside(gguf), gguf.path.absolute().parent / ".." / ".."
+    if record:
+        origins = [record["source"], *([record["adapter"]] if record.get("adapter", {}).get("merge") else [])]
+        places = [_Place.recorded(origin, work_folder) for origin in origins[bool(given) :]]
+    else:
+        places = [] if given else _in_metadata(gguf)
+    places = [_Place.named(given, revision), *places] if given else places
+
+    def model_weights(source: str, folder: Path, names: Collection[str]) -> list[str]:
+        support.check(tree, source, folder, names)
+        return selection.weight_files(names, folder)
+
+    base = _snapshot(places[0], work_folder, model_weights)
+    merged = _snapshot(places[1], work_folder, support.adapter_weights) if places[1:] else None
+    chosen = record["settings"] if record else None
+    settings = ConversionSettings(
+        chat_template=chosen["chat_template"] if chosen else None,
+        stop_tokens=chosen["stop_tokens"] if chosen else None,
+        accept=[],
+    )
+    return Original(finetuned.combined(base, merged), merged, settings)

@@ -1,0 +1,22 @@
+"""All that the checks hold a file to."""
+
+from dataclasses import dataclass
+
+from ggufmake.source.vocabulary import Vocabulary
+from ggufmake.stages.convert.checks.reference import Reference
+from ggufmake.stages.convert.checks.token_ids import Comparison
+
+
+@dataclass(frozen=True)
+class Expectations:
+    vocabulary: Vocabulary
+    comparison: Comparison
+    known_pre_tokenizer: str | None
+    stops: list[int]
+    templates: dict[str, str]
+    named_tokens: dict[str, str]
+    reference: Reference
+    context_length: int
+    # What llama.cpp can do for this family. A file under test must not be the one to say so.
+    has_windows: bool
+    lost_rope_setting: str | None
