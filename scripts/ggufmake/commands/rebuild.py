@@ -9,7 +9,7 @@ from ggufmake import __version__, config, console, files, manifest, paths
 from ggufmake.commands import options
 from ggufmake.driver import configuring, launch
 from ggufmake.errors import UserError
-from ggufmake.llama import pin
+from ggufmake.llama import hub_choice, pin
 from ggufmake.llama.build import Build
 from ggufmake.manifest import FileDigest, LlamaCppIdentity, Manifest, Provenance
 from ggufmake.revisions import EDITIONS, MOSTLY_ALIKE
@@ -66,7 +66,11 @@ def _tree(recorded: LlamaCppIdentity, given: Path | None, is_trusted: bool) -> s
 def _kept(what: str, recorded: FileDigest, given: Path | None, origin: Path) -> str:
     """A copy of an input that varies with the CPU, under its recorded name, which may enter the bytes."""
     name = Path(recorded["file"]).name
-    places = [given] if given else [origin.parent / name, origin.parent / ".." / "imatrix" / name]
+    places = (
+        [given]
+        if given
+        else [origin.parent / name, origin.parent / hub_choice.hidden(name), origin.parent / ".." / "imatrix" / name]
+    )
     found = next((place for place in places if place.is_file()), None)
     if not found:
         raise UserError(f"The file was made with the {what} {name}, which is not here.", f"Name it with --{what}.")

@@ -8,6 +8,7 @@ import click
 from ggufmake import console, files, manifest, paths
 from ggufmake.commands import options
 from ggufmake.errors import UserError
+from ggufmake.llama import hub_choice
 
 
 def _imatrix_digest(file: Path) -> str | None:
@@ -16,7 +17,7 @@ def _imatrix_digest(file: Path) -> str | None:
         with suppress(UserError, KeyError, TypeError):
             content = files.read_json(path)
             named = content if "unreached_tensors" in content else content["inputs"]["imatrix"]
-            if named["file"] == file.name:
+            if file.name in (named["file"], hub_choice.hidden(named["file"])):
                 return str(named["sha256"])
     return None
 

@@ -16,27 +16,32 @@ RUN_BEGUN = re.compile(r"run \d+/\d+")
 
 
 def measure(build: Build, gguf: Path, prompt: int, generated: int, repetitions: int) -> Speed:
-    """Tokens per second when reading a prompt and when generating, each with its standard error."""
+    """Tokens per second when reading a prompt and when generating, each with its standard error.
+
+    With nothing to generate, it times the reading of the prompt into an embedding.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "model.gguf").symlink_to(gguf.absolute())  # it would split a name at a comma
         arguments = ["-m", "model.gguf", "-p", prompt, "-n", generated, "-r", repetitions, "-t", build.threads]
         output = tool.run(
             build.bin("bench") / "llama-bench",
-            [*arguments, "--output", "jsonl", "--progress"],
+            [*arguments, "--embeddings", int(not generated), "--output", "jsonl", "--progress"],
             Path(scratch),
             RUN_BEGUN,
-            Progress(f"Timing {gguf.name}", 2 * repetitions),
+            Progress(f"Timing {gguf.name}", (2 if generated else 1) * repetitions),
             "Check that the machine has the memory to run this file.",
         )
-    reading, writing = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
+    reading, *writing = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
 
     def rate(test: dict[str, Any], tokens: int) -> Rate:
         return {"value": test["avg_ts"], "error": test["stddev_ts"] / math.sqrt(repetitions), "tokens": tokens}
 
-    return {
+    speed: Speed = {
         "prompt": rate(reading, prompt),
-        "generation": rate(writing, generated),
         "repetitions": repetitions,
         "threads": reading["n_threads"],
         "hardware": ", ".join(filter(None, (reading["cpu_info"], reading["gpu_info"]))),
     }
+    if writing:
+        speed["generation"] = rate(writing[0], generated)
+    return speed

@@ -45,7 +45,8 @@ def supply_weights(base: Any, exchange: Exchange) -> None:
 
     def index_tensors(model: Any, remote_hf_model_id: None = None) -> dict[str, Callable[[], Any]]:
         loaders = {}
-        for name, stored in exchange.weights.items():
+        for stored_name, stored in exchange.weights.items():
+            name = converter_settings.tensor_name(model.hparams, stored_name)
             # Vectors are written as F32, and Gemma's 1 + weight would round in F16.
             tensor = stored.float() if stored.ndim == 1 and stored.dtype == torch.float16 else stored
             if kept := model.filter_tensors((name, lambda tensor=tensor: base.LazyTorchTensor.from_eager(tensor))):

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+# GGUF's pooling type for a model that scores a pair of texts.
+RANK_POOLING = 4
+
 
 def in_both_spellings(hparams: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 moved the rope settings into one table, and some of the converter's families have not followed."""
@@ -16,6 +19,17 @@ def in_both_spellings(hparams: dict[str, Any]) -> dict[str, Any]:
     return hparams
 
 
+def is_reranker(config: dict[str, Any]) -> bool:
+    """A classifier with one label, which is its score."""
+    labels = len(config.get("id2label") or ()) or config.get("num_labels")
+    return labels == 1 and any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+
+
+def tensor_name(hparams: dict[str, Any], name: str) -> str:
+    """The converter drops BERT's pooler, which in a reranker is the first half of the head."""
+    return name.replace("bert.pooler.dense.", "classifier.dense.") if is_reranker(hparams) else name
+
+
 def complete_parameters(model: Any) -> None:
     """Adds what some families leave out or take for granted."""
     writer, fields = model.gguf_writer, model.gguf_writer.kv_data[0]
@@ -25,5 +39,7 @@ def complete_parameters(model: Any) -> None:
         width := model.hparams.get("intermediate_size") or model.hparams.get("n_inner")
     ):
         writer.add_feed_forward_length(width)
+    if is_reranker(model.hparams):
+        writer.add_uint32(f"{writer.arch}.pooling_type", RANK_POOLING)
     if (model.dir_model / "modules.json").exists() and f"{writer.arch}.pooling_type" not in fields:
         model._try_set_pooling_type()

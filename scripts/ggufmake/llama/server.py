@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ggufmake.errors import UserError
+from ggufmake.llama.converter_settings import RANK_POOLING
 from ggufmake.llama.runtime import Model
 
 HOST = "127.0.0.1"
@@ -47,7 +48,9 @@ def model_options(model: Model, file: Path, context: int | None, adapter: Path |
         options += ["--lora", '"' + str(adapter).replace('"', '""') + '"']  # it takes a row of CSV
     if model.embeds:  # an encoder takes each text in one batch
         options += ["--embeddings", "--batch-size", length, "--ubatch-size", length]
-        if model.metadata(f"{architecture}.pooling_type") in (None, "0"):
+        if (pooling := model.metadata(f"{architecture}.pooling_type")) == str(RANK_POOLING):
+            options.append("--reranking")
+        elif pooling in (None, "0"):
             options += ["--pooling", "mean"]
     return options
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ggufmake import console, files
 from ggufmake.errors import UserError, near
-from ggufmake.llama import abilities
+from ggufmake.llama import abilities, converter_settings
 from ggufmake.llama.tree import ANOTHER_TREE, Tree
 from ggufmake.source import card, own_code, selection
 from ggufmake.source.snapshot import read_object
@@ -124,10 +124,10 @@ def check(tree: Tree, source: str, folder: Path, names: Collection[str]) -> None
             f"{source} is an encoder-decoder model (is_encoder_decoder in config.json), which ggufmake cannot check.",
             "Choose a decoder-only or an embedding model.",
         )
-    if declared[0].endswith("Classification"):
+    if declared[0].endswith("Classification") and not converter_settings.is_reranker(config):
         raise UserError(
-            f"{source} is a classifier or a reranker ({declared[0]}), and ggufmake cannot check its scores.",
-            "Choose a decoder-only or an embedding model.",
+            f"{source} is a classifier ({declared[0]}), and ggufmake cannot check its scores.",
+            "Choose a decoder-only model, an embedding model, or a reranker that gives one score.",
         )
     if "modules.json" in names:
         _check_sentence_modules(source, folder, names)

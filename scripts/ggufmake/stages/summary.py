@@ -45,6 +45,8 @@ def describe(gguf: Path, record: Manifest, stats: Stats, smoke: SmokeTest) -> st
         lines.append(
             f"  similarity: {vectors['related']} for a paraphrase, {vectors['unrelated']} for an unrelated text"
         )
+    if scores := smoke.get("scores"):
+        lines.append(f"  score: {scores['related']} for an answer, {scores['unrelated']} for an unrelated text")
     return "\n".join(lines) + "\n"
 
 

@@ -9,6 +9,7 @@ from ggufmake.llama import abilities
 from ggufmake.llama.build import Build
 from ggufmake.llama.converter import Conversion
 from ggufmake.llama.converter_overrides import Exchange
+from ggufmake.llama.converter_settings import is_reranker
 from ggufmake.llama.runtime import Model
 from ggufmake.manifest import ConversionSettings
 from ggufmake.source import chat_templates, loading, own_code, stop_tokens, support, weights
@@ -80,6 +81,7 @@ def plan(
         named_tokens=named,
         reference=reference(source, loaded, len(vocabulary.tokens), settings),
         context_length=conversion.get(f"{architecture}.context_length") or 0,
+        is_reranker=is_reranker(source.json("config.json")),
         # llama.cpp reads Phi-3's window, and then turns it off.
         has_windows=bool(conversion.get(f"{architecture}.attention.sliding_window")) and architecture != "phi3",
         lost_rope_setting=lost_rope_setting,

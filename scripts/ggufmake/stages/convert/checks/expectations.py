@@ -17,6 +17,7 @@ class Expectations:
     named_tokens: dict[str, str]
     reference: Reference
     context_length: int
+    is_reranker: bool
     # What llama.cpp can do for this family. A file under test must not be the one to say so.
     has_windows: bool
     lost_rope_setting: str | None

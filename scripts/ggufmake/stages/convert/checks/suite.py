@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ggufmake.llama.build import Build
+from ggufmake.llama.retrieval import Retriever
 from ggufmake.llama.runtime import Model
 from ggufmake.manifest import Check
-from ggufmake.stages.convert.checks import chat_template, decoding, logits, positions, special_tokens, token_ids
+from ggufmake.stages.convert.checks import chat_template, decoding, logits, positions, scores, special_tokens, token_ids
 from ggufmake.stages.convert.checks.expectations import Expectations
 
 Checks = Iterator[tuple[str, Callable[[], Check]]]
@@ -26,3 +27,6 @@ def on_weights(build: Build, file: Path, model: Model, expected: Expectations) -
     yield "logits", lambda: logits.check(model, expected.reference, expected.vocabulary, expected.lost_rope_setting)
     if not model.embeds and positions.applies_to(expected):
         yield "positions", lambda: positions.check(build, file, model, expected)
+    if expected.is_reranker:
+        with Retriever(build, file) as reranker:
+            yield "scores", lambda: scores.check(reranker, expected.reference, expected.vocabulary)
