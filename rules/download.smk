@@ -37,7 +37,7 @@ rule download:
     localrule: True
     conda:
         CONDA
-    threads: 1
+    threads: 0  # it waits on the network, so llama.cpp may compile meanwhile
     resources:
         **sizing.resources("download"),
     params:

@@ -27,6 +27,8 @@ def streams(work, *arguments):
 def test_a_first_run_is_short_and_gives_just_its_path_as_does_a_rerun(work, hub, tiny):
     hub.push("lab/tiny", tiny)
     work.use(hub)
+    planned = streams(work, "quantize", "lab/tiny", "q4_k_m", "-n")[1]
+    assert re.search(r"download tiny +3\.\d MB", planned) and not hub.downloads()
     paths, said, status = streams(work, "quantize", "lab/tiny", "q4_k_m")
     assert (paths, status) == (f"{FILE}\n", 0) and len(said.splitlines()) < 25 and "\x1b" not in said
     assert {"download", "convert", "quantize", "smoke"} <= rules_in(said) and "bits per weight" in said

@@ -284,7 +284,7 @@ def test_a_branch_stays_put_until_it_is_refreshed(work, hub, tiny, other):
     assert work.ran() == set()
     work.make("models/hf/tiny.snapshot.json")
     assert work.ran() == set() and work.json("models/hf/tiny.snapshot.json")["commit"] == first
-    assert second in work.make("refresh", "tiny")
+    assert second[:12] in work.make("refresh", "tiny")
     assert work.ran() == FROM_DOWNLOAD
     assert work.json("models/gguf/tiny-q8_0.json")["source"]["commit"] == second
 

@@ -28,7 +28,7 @@ def test_an_adapter_alone_is_merged_into_the_model_that_it_names(work, hub, tiny
     hub.push("lab/tiny", tiny)
     hub.push("lab/tuned", adapter_for("lab/tiny", tmp_path / "tuned"))
     work.use(hub)
-    work.make("quantize", "lab/tuned", "q8_0")
+    assert "Fetching" not in work.make("quantize", "lab/tuned", "q8_0")
     record = work.json("models/gguf/tuned-q8_0.json")
     assert (record["source"]["source"], record["adapter"]["source"]) == ("lab/tiny", "lab/tuned")
     hub.requests.clear()

@@ -4,7 +4,6 @@ import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import partial
 from os.path import expanduser
 from pathlib import Path
@@ -28,6 +27,7 @@ from pydantic import (
 
 from ggufmake import bounded_yaml, files, named_types, paths
 from ggufmake.errors import UserError, nearest
+from ggufmake.named_types import KnownTypes
 
 SHIPPED = paths.WORKFLOW / "config.yaml"
 OF_FOLDER = Path("config.yaml")
@@ -46,42 +46,6 @@ MOST_CALIBRATION_TOKENS = 10**7
 
 OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Words = Annotated[list[str], OneOrMany]
-
-
-@dataclass(frozen=True)
-class KnownTypes:
-    """Those of one llama.cpp: of whole files, in lower case, and of single tensors, as ggml spells them."""
-
-    files: tuple[str, ...]
-    need_imatrix: tuple[str, ...]
-    tensors: tuple[str, ...]
-
-    def file_type(self, name: str, recipes: Iterable[str] = ()) -> str:
-        if name.lower() not in (known := [*self.files, *recipes]):
-            raise UserError(f"There is no type {name}.", nearest(name, known))
-        return name.lower()
-
-    def tensor_type(self, name: str) -> str:
-        known = {kind.lower(): kind for kind in self.tensors}
-        if name.lower() not in known:
-            raise UserError(f"A tensor cannot have the type {name}.", nearest(name, self.tensors))
-        return known[name.lower()]
-
-    def own_name(self, name: str, kind: str = "recipe") -> str:
-        if not re.fullmatch(r"\w+(\.\d\w*)?", name, re.ASCII) or name.lower() in (*self.files, "lora"):
-            remedy = "Use one word, such as best or 4.5gb, that is no stock type."
-            raise UserError(f"{name} cannot name a {kind}.", remedy)
-        return name.lower()
-
-    def with_variants(self, variants: Mapping[str, "Variant"]) -> Self:
-        guided = [name for name, variant in variants.items() if variant.types & {*self.need_imatrix}]
-        return replace(self, files=(*self.files, *variants), need_imatrix=(*self.need_imatrix, *guided))
-
-    def collide(self, one: str, other: str, recipes: Iterable[str]) -> bool:
-        """Whether two models could have a file of one name, on a disk that ignores letter case too."""
-        short, long = sorted((one.lower(), other.lower()), key=len)
-        stem, _, suffix = long.rpartition("-")
-        return short == long or (stem == short and suffix in (*self.files, "lora", *recipes))
 
 
 def _known_types(validation: ValidationInfo) -> KnownTypes:
@@ -346,7 +310,7 @@ class Config(Section):
             if name not in taken and start in types.files
         }
         self._variants = built_in | self.variants
-        self._types = types.with_variants(self._variants)
+        self._types = types.with_variants({name: variant.types for name, variant in self._variants.items()})
 
     @property
     def types(self) -> KnownTypes:

@@ -16,9 +16,10 @@ from ggufmake.driver.freshness import Freshness
 from ggufmake.driver.sizing import size_of
 from ggufmake.driver.step import Step
 from ggufmake.errors import UserError
+from ggufmake.named_types import KnownTypes
 
 
-def _with_unconfigured_models(config_files: list[Path], types: config.KnownTypes) -> dict[str, Any]:
+def _with_unconfigured_models(config_files: list[Path], types: KnownTypes) -> dict[str, Any]:
     """The config, and the models that `ggufmake quantize` or `ggufmake rebuild` has built beside its own."""
     settings, others = config.merged(config.in_force(config_files)), dict[str, Any]()
     for path in sorted(paths.CONFIGS.glob("*.json"), key=lambda path: path.stat().st_mtime):

@@ -12,7 +12,7 @@ from typing import Any
 from ggufmake import console
 
 TICK = 0.1
-# With no terminal, a step says how far it is after this many seconds, and again each time its age has tripled.
+# With no terminal, a run says how far it is after this many seconds, and again each time they have tripled.
 FIRST_REPORT = 60
 OVERDUE = 2
 BAR_WIDTH = 12
@@ -29,7 +29,6 @@ class Running:
     share: float | None = None
     due: float = 0
     has_spoken: bool = False
-    next_report: float = FIRST_REPORT
     started: float = field(default_factory=time.monotonic)
 
     @property
@@ -103,6 +102,7 @@ class _Terminal:
 class Display:
     def __init__(self, has_colour: bool) -> None:
         self._has_colour = has_colour
+        self._started, self._next_report = time.monotonic(), FIRST_REPORT
         self._running: dict[Any, Running] = {}
         self._read: dict[Path | None, int] = {}
         self._terminal: _Terminal | None = None
@@ -150,8 +150,8 @@ class Display:
         for step in self._running.values():
             for text in step.catch_up():
                 console.say(text)
-            if not self._terminal and step.age > step.next_report:
-                step.next_report *= 3
+            if not self._terminal and time.monotonic() - self._started > self._next_report:
+                self._next_report *= 3
                 share = "" if step.share is None else f"{step.share:.0%}, "
                 console.say(f"running {step.title} ({share}{step.time})")
         if self._terminal:

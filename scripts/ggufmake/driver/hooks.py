@@ -10,7 +10,7 @@ from ggufmake import files, paths, records
 from ggufmake.driver import configuring, disk, ending, freeing, job
 from ggufmake.driver.freshness import Freshness
 from ggufmake.driver.plan import Plan
-from ggufmake.driver.sizing import overlapping_jobs
+from ggufmake.driver.sizing import DOWNLOADS_AT_ONCE, overlapping_jobs
 from ggufmake.driver.snakemake_internals import Workflow
 from ggufmake.errors import UserError, ending_the_run
 
@@ -33,6 +33,7 @@ def begin(workflow: Workflow) -> Plan:
         settings = configuring.load(workflow.config_files, workflow.config_overrides, workflow.is_cluster_job)
     if workflow.may_write:
         settings.remember_tree()
+    workflow.limit("downloads", DOWNLOADS_AT_ONCE)
     workflow.decide_by_content(
         planned=ending_the_run()(Freshness.refuse_what_cannot_run),
         starting=partial(_check_disk, settings, workflow),

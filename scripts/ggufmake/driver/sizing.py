@@ -19,6 +19,8 @@ from ggufmake.source.snapshot import Snapshot
 ALL_THREADS = 256
 GB_PER_THREAD = 1
 OVERLAPPING_JOBS = 4
+# They take no core, so they have a limit of their own.
+DOWNLOADS_AT_ONCE = 2
 # A node with a CPU that the cache has not met compiles llama.cpp first.
 COMPILER_MB, SPARE_MINUTES = 1500, 20
 
@@ -109,6 +111,8 @@ class Sizing:
             return math.ceil(SPARE_MINUTES + minutes) << (attempt - 1)
 
         asked: dict[str, Callable[..., int]] = {"mem_mb": mem_mb, "disk_mb": disk_mb, "runtime": runtime}
+        if kind == "download":
+            asked["downloads"] = lambda _: 1
         # Even a job that computes on the CPU loads the GPU's driver with llama.cpp.
         if self._uses_gpu and kind not in LOCAL_KINDS:
             asked["gpu"] = lambda _: int(self._on_cluster)  # which is not known until the run starts

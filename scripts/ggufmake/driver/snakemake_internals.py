@@ -260,6 +260,11 @@ class Workflow:
         jobs = (job for job in dag.needrun_jobs(exclude_finished=False) if not _is_ours(job) and not job.is_norun)
         return {" ".join([job.rule.name, *(job.wildcards_dict or {}).values()]): str(dag.reason(job)) for job in jobs}
 
+    def limit(self, resource: str, amount: int) -> None:
+        """Unless --resources has set it."""
+        if resource not in self._workflow.global_resources:
+            self._workflow.register_resource(resource, amount)
+
     def at_the_end(self, ending: Callable[[bool], None]) -> None:
         """Calls it after Snakemake's last line, with whether the run went well.
 

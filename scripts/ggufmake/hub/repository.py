@@ -220,7 +220,7 @@ def _download(commit: Commit, names: list[str], folder: Path, bypass_cache: bool
         def __init__(self, *args: Any, **options: Any) -> None:
             self.counts = options.get("desc", "").startswith("Reconstructing")
             options.pop("name", None)
-            options["mininterval"] = 60
+            options.update(mininterval=60, file=io.StringIO())
             super().__init__(*args, **options)
 
         def update(self, n: float | None = 1) -> None:

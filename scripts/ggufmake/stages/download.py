@@ -24,7 +24,8 @@ def resolve(source: str, revision: str, commit: str, output: Path) -> None:
 
     found = repository.resolve(source, commit or revision)
     files.write_json(output, asdict(found))
-    console.say(f"{source}: {revision} is commit {found.commit}")
+    if not found.commit.startswith(revision):
+        console.say(f"{source}: {revision} is commit {found.commit[:12]}")
 
 
 def run(source: str, revision: list[Path], reference: str, build: Build, output: Path) -> None:
