@@ -8,7 +8,22 @@ import click
 from ggufmake import __version__, console
 from ggufmake.errors import ending_the_run, near
 
-COMMANDS = ("quantize", "init", "refresh", "pick", "status", "clean", "verify", "rebuild", "serve", "chat", "publish")
+COMMANDS = (
+    "quantize",
+    "init",
+    "refresh",
+    "pick",
+    "status",
+    "clean",
+    "check",
+    "inspect",
+    "compare",
+    "verify",
+    "rebuild",
+    "serve",
+    "chat",
+    "publish",
+)
 
 
 class _Commands(click.Group):

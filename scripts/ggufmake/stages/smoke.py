@@ -7,16 +7,17 @@ import numpy as np
 from ggufmake import console, files, manifest
 from ggufmake.config import Prompt
 from ggufmake.errors import UserError
-from ggufmake.llama import template
+from ggufmake.llama import retrieval, template
 from ggufmake.llama.build import Build
 from ggufmake.llama.jinja_engine import TemplateError
 from ggufmake.llama.runtime import Model, finite
-from ggufmake.measurements import Answer, Similarities, SmokeTest
+from ggufmake.measurements import Answer, Relevance, Similarities, SmokeTest
 
 SEED = 1
 DEFAULT_CHAT = "Explain in two sentences why the sky is blue."
 DEFAULT_TEXT = "The sky is blue because"
 SENTENCES = ("A cat is sleeping on the sofa.", "A kitten naps on the couch.", "Interest rates rose again in March.")
+QUERY = "Where is the cat sleeping?"
 LARGER = "Try a type with more bits, or change the model's `prompts`."
 
 
@@ -71,11 +72,23 @@ def _similarities(model: Model, name: str) -> Similarities:
     return {"sentences": list(SENTENCES), "dimensions": len(anchor), "related": related, "unrelated": unrelated}
 
 
+def _relevance(build: Build, gguf: Path) -> Relevance:
+    with retrieval.Retriever(build, gguf, for_generation=True) as model:
+        pairs = [model.pair(QUERY, document) for document in (SENTENCES[0], SENTENCES[-1])]
+        scores = model.pooled(pairs, console.Progress(f"Trying {gguf.name}", len(pairs)))
+    related, unrelated = (round(float(score), 4) for score in scores[:, 0])
+    if related <= unrelated:
+        raise UserError(f"{gguf.name} ranks an unrelated text ({unrelated}) over the answer ({related}).", LARGER)
+    return {"related": related, "unrelated": unrelated}
+
+
 def run(gguf: Path, prompts: list[object], build: Build, output: Path) -> None:
-    """Generate from each prompt or, with an embedding model, compare some sentences."""
+    """Generate from each prompt or, with an embedding model or a reranker, compare some sentences."""
     result: SmokeTest = {"file": gguf.name, "sha256": manifest.read(gguf)["sha256"]}
     with Model(build, gguf, for_generation=True, as_users_would=True) as model:
-        if model.embeds:
+        if retrieval.reranks(build, model, gguf):
+            result["scores"] = _relevance(build, gguf)
+        elif model.embeds:
             result["embeddings"] = _similarities(model, gguf.name)
         else:
             default = (
