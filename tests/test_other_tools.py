@@ -51,5 +51,7 @@ def test_python_gets_paths_and_typed_results_or_the_cause(built, tiny, monkeypat
     (file,) = result.files
     assert result.paths == [built / "models/gguf/tiny-q4_k_m.gguf"] and files.sha256(Path(file)) == file.sha256
     assert (file.type, file.checks["logits"]["result"], len(file.replies)) == ("q4_k_m", "passed", 1)
+    verdict = ggufmake.check(file, quiet=True)
+    assert verdict["passed"] and verdict["checks"]["token_ids"]["result"] == "passed"
     with pytest.raises(ggufmake.UserError, match=r"^There is no type q4km.\nDid you mean q4_k_m\?$"):
         ggufmake.quantize(tiny, ["q4km"], folder=built.path, quiet=True)

@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 import tiny_models
 from ggufmake import console
 from ggufmake.stages.report import page as report_page
-from workfolder import rules_in
+from workfolder import rules_in, steps_in
 
 PAGE, DATA = "models/reports/tiny/index.html", "models/reports/tiny/index.json"
 TYPES = ["q2_k_s", "q4_k_m", "q8_0"]
@@ -78,7 +78,8 @@ def test_the_run_ends_with_the_table_and_says_which_texts_it_used(reported):
 def test_no_job_runs_beside_a_timing(reported):
     running, timings = {}, 0
     events = r"^(?:local)?rule (\w+):.*?jobid: (\d+)|^Finished jobid: (\d+)"
-    for rule, started, finished in re.findall(events, reported.printed, re.MULTILINE | re.DOTALL):
+    log = max((reported / ".snakemake/log").iterdir()).read_text()
+    for rule, started, finished in re.findall(events, log, re.MULTILINE | re.DOTALL):
         if finished:
             running.pop(finished)
         else:
@@ -93,7 +94,7 @@ def test_another_type_is_the_only_one_evaluated(reported, tmp_path):
     work.configure(quants=[*TYPES, "copy"])
     output = work.make(PAGE)
     assert rules_in(output) == {"quantize", "stats", "smoke", "score", "evaluate", "speed", "report"}
-    assert set(re.findall(r"wildcards: .*quant=(\w+)", output)) == {"copy"}
+    assert {word for step in steps_in(output) for word in step.split()} & {*TYPES, "copy"} == {"copy"}
     assert work.json(DATA)["files"][3]["quality"]["self-written"]["same_top"]["value"] == 1
 
 
@@ -105,7 +106,8 @@ def test_each_setting_redoes_only_what_it_decides(reported, tmp_path):
     work.configure(evaluation={"effort": 0.25, "context": 1024, "texts": TEXTS})
     (work / "private/notes.txt").write_text("Other words. " * 500)
     output = work.make(PAGE, "--dry-run")
-    assert rules_in(output) == {"passages", "reference", "score", "evaluate", "report"} and "text=self" not in output
+    assert rules_in(output) == {"passages", "reference", "score", "evaluate", "report"}
+    assert not any("self" in step.split() for step in steps_in(output))
 
     work.configure(evaluation={"effort": 2, "context": 1024})
     assert work.stale(PAGE) == {"passages", "reference", "score", "evaluate", "speed", "report"}

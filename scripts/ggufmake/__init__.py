@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ggufmake.api import quantize
+    from ggufmake.api import check, quantize
+    from ggufmake.commands.vetting.verdict import Verdict
     from ggufmake.errors import UserError
     from ggufmake.paths import SNAKEFILE
     from ggufmake.results import Quantized, QuantizedFile
 
 __version__ = "0.2.0"
-__all__ = ["SNAKEFILE", "Quantized", "QuantizedFile", "UserError", "quantize"]
+__all__ = ["SNAKEFILE", "Quantized", "QuantizedFile", "UserError", "Verdict", "check", "quantize"]
 
 _HOMES = {"SNAKEFILE": "paths", "UserError": "errors", "Quantized": "results", "QuantizedFile": "results"}
 

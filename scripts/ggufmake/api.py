@@ -6,8 +6,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
+from ggufmake.commands.vetting.verdict import Verdict
 from ggufmake.errors import ERROR_PREFIX, UserError
 from ggufmake.results import Quantized
 
@@ -81,3 +82,25 @@ def quantize(
     )
     words = [_location(source), *([types] if isinstance(types, str) else types)]
     return Quantized.from_json(_run(["quantize", *words, *options, *snakemake_options], folder, quiet))
+
+
+def check(
+    file: Location,
+    source: Location | None = None,
+    *,
+    revision: str | None = None,
+    repair: bool = False,
+    output: Location | None = None,
+    cores: int | None = None,
+    quiet: bool = False,
+) -> Verdict:
+    """`ggufmake check`. A faulty file's verdict has not `passed`. One that is unreadable raises UserError."""
+    options = _options(
+        source=source and _location(source),
+        revision=revision,
+        repair=repair,
+        output=output and os.path.abspath(output),
+        json=True,
+        cores=cores,
+    )
+    return cast(Verdict, _run(["check", os.path.abspath(file), *options], ".", quiet))

@@ -5,18 +5,17 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import chdir, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ggufmake import config, console, paths
-from ggufmake.commands import options, unconfigured
-from ggufmake.driver import configuring, launch
+from ggufmake import console, paths
+from ggufmake.commands import any_gguf, options, unconfigured
+from ggufmake.driver import launch
 from ggufmake.errors import UserError
 from ggufmake.llama import server
-from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model
 
 
@@ -62,14 +61,9 @@ def command(function: Callable[..., None]) -> click.Command:
     return click.command(epilog=epilog)(function)
 
 
-def _work_folder(file: Path) -> Path | None:
-    """The folder in which this path is a target."""
-    return file.parents[len(paths.GGUF.parts)] if file.parent.match(str(paths.GGUF)) else None
-
-
 def _require(file: Path, config_files: list[Path], cores: int | None) -> None:
     if not file.exists():
-        folder = _work_folder(file)
+        folder = any_gguf.work_folder(file)
         if not folder or not folder.is_dir():
             raise UserError(f"{file} does not exist.", f"Name a GGUF file, or a target in {paths.GGUF}/.")
         with chdir(folder):
@@ -79,15 +73,6 @@ def _require(file: Path, config_files: list[Path], cores: int | None) -> None:
             if stream.read(4) == b"GGUF":
                 return
     raise UserError(f"{file} is not a GGUF file.", "Name a .gguf file or, of a split one, the first part.")
-
-
-def _build(file: Path, config_files: list[Path], cores: int | None) -> Build:
-    """Outside a work folder, a config.yaml is some other program's."""
-    folder = _work_folder(file) or Path.cwd()
-    own = [folder / "config.yaml"] if (folder / "config.yaml").exists() and (folder / paths.WORK).exists() else []
-    with chdir(folder):  # where the config's relative paths start
-        settings = configuring.load(config_files or own or [config.SHIPPED])
-    return replace(settings.build, threads=cores or os.cpu_count() or 1)
 
 
 def _file_meant(request: ServerRequest) -> tuple[Path, Sequence[Path]]:
@@ -110,7 +95,7 @@ def prepare(request: ServerRequest) -> Ready:
     config_files = [path.absolute() for path in configs]
     for path in filter(None, (file, adapter)):
         _require(path, config_files, request.cores)
-    build = _build(file, config_files, request.cores)
+    build = any_gguf.build_for(file, config_files, request.cores)
     with redirect_stdout(io.StringIO()):  # the compiler's lines; progress and errors still show
         build.bin("library")
         programs = build.bin("server")
