@@ -25,7 +25,7 @@ def _imatrix_digest(file: Path) -> str | None:
 def _problem(file: Path) -> str | None:
     if not file.is_file():
         return "there is no such file"
-    if file.suffix.lower() != ".gguf":
+    if file.suffix.lower() not in (".gguf", hub_choice.HIDING_SUFFIX):
         return "it is not a .gguf file"
     try:
         record = manifest.load(paths.manifest_of(file.with_name(paths.SPLIT_PART.sub("", file.name))))

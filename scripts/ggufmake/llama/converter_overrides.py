@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ggufmake.llama import converter_settings
 from ggufmake.llama.tokens import TokenList
 
 FILE_TYPES = {

@@ -50,6 +50,10 @@ class _Place:
         return cls(origin["source"] if origin["commit"] else str(work_folder / origin["source"]), origin["commit"])
 
 
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
 def _in_metadata(gguf: WholeGguf) -> list[_Place]:
     """The source, and then any adapter that was merged into it. A file may be anyone's, so only the Hub counts."""
 
@@ -60,6 +64,9 @@ def _in_metadata(gguf: WholeGguf) -> list[_Place]:
 
     if not (source := next(filter(None, map(on_hub, SOURCE_KEYS)), None)):
         parent = on_hub("general.base_model.0.repo_url")
+        # Some publishers list the source as the base model. Stock lists the source's own parent there.
+        if parent and _letters(parent.location.rpartition("/")[2]) == _letters(str(gguf.value("general.name"))):
+            return [parent]
         hint = f" It names {parent.location} as a base model, which may be the source or its parent." if parent else ""
         raise UserError(f"{gguf.path} has no manifest, and its metadata names no source.{hint}", NAME_IT)
     parents = [on_hub(f"general.base_model.{number}.url") for number in (0, 1)]
