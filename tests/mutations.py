@@ -11,7 +11,7 @@ import numpy as np
 
 import families
 import stages
-from ggufmake.commands.vetting import sources, vet
+from ggufmake.commands.vetting import blame, sources, vet
 from ggufmake.errors import UserError
 from ggufmake.llama import gguf_metadata, isolation, template
 from ggufmake.llama.build import Build
@@ -106,10 +106,12 @@ def behaviour(file):
         return None
 
 
-def finding(file, source):
+def finding(file, source, names_keys=True):
     """What `ggufmake check` does, without starting Python again."""
 
     def run():
+        if not names_keys:  # that takes most of the time
+            blame.of_failures = lambda *_: ({}, False)
         isolation.prepare()
         gguf = WholeGguf(file, Build())
         gguf.require_model()
@@ -135,7 +137,7 @@ def study(built, every=1):
     for change, write, changes in [*of_keys(gguf), *of_tensors(gguf)][::every]:
         write(built.gguf, mutant, changes)
         try:
-            checks = finding(mutant, built.source).verdict["checks"]
+            checks = finding(mutant, built.source, names_keys=False).verdict["checks"]
             failed = {name for name, check in checks.items() if check["result"] == "failed"}
         except UserError:
             failed = {"loading"}
