@@ -1,12 +1,18 @@
+import copy
+import math
 import re
 import shutil
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
 import tiny_models
 from ggufmake import console
+from ggufmake.driver.disk import ROUGH_BITS
+from ggufmake.named_types import SETS
+from ggufmake.stages.report import gathering
 from ggufmake.stages.report import page as report_page
 from workfolder import rules_in, steps_in
 
@@ -156,3 +162,63 @@ def test_a_models_words_stay_text_and_fit_the_screen(reported, browser, tmp_path
         assert page.evaluate("document.documentElement.scrollWidth") == width
         first, second = (page.locator("#replies article").nth(index).bounding_box() for index in (0, 1))
         assert (first["y"] == second["y"]) == (width > 600)
+
+
+GEOMETRY = """svg => {
+    const box = element => {
+        const { left, top, right, bottom } = element.getBoundingClientRect();
+        return [left, top, right, bottom];
+    };
+    const ends = path => [0, path.getTotalLength()].map(at => {
+        const { x, y } = path.getPointAtLength(at).matrixTransform(path.getScreenCTM());
+        return [x, y];
+    });
+    const all = (kinds, inner, measure) => Object.fromEntries([...svg.querySelectorAll("g[id]")].flatMap(group => {
+        const found = group.id.match(`^chart\\\\d+-(?:${kinds})-(.*)`);
+        return found ? [[found[1], measure(group.querySelector(inner))]] : [];
+    }));
+    return [box(svg), all("name", "text", box), all("best|beaten", "use", box), all("line", "path", ends)];
+}"""
+
+
+def with_more_types(data, quants, floor):
+    """The report of a 7B model. In a narrow one, no type comes below a `floor` of bits, so the points crowd."""
+    random, (model, *_) = np.random.default_rng(0), data["files"]
+    entries = []
+    for quant in quants:
+        bits = max(ROUGH_BITS[quant], floor + ROUGH_BITS[quant] / 20)
+        entry = copy.deepcopy(model) | {"type": quant, "size": int(bits * 7e9 / 8)}
+        kl = 30 * 4.0**-bits * random.lognormal(sigma=0.15)
+        for score in entry["quality"].values():
+            score["kl"] = {"value": kl, "error": kl / 20}
+        for rate in gathering.rates(entry["speed"]).values():
+            rate |= {"value": 100 / bits * random.lognormal(sigma=0.1), "error": 0.3}
+        entries.append(entry)
+    return data | {"files": sorted(entries, key=lambda entry: entry["size"])}
+
+
+def gap(box, spot):
+    return math.dist(np.clip(spot, box[:2], box[2:]), spot)
+
+
+@pytest.mark.parametrize(("quants", "floor"), [(SETS["static"][:9], 4.5), (SETS["full"], 0), (SETS["full"], 4.5)])
+def test_every_name_in_a_chart_is_legible_and_plainly_its_own_points(reported, browser, tmp_path, quants, floor):
+    (tmp_path / "page.html").write_text(
+        report_page.render(with_more_types(reported.json(DATA), quants, floor)), "utf-8"
+    )
+    with opened(browser, tmp_path / "page.html") as page:
+        charts = [chart.evaluate(GEOMETRY) for chart in page.locator("figure svg").all()]
+    assert len(charts) == len(TEXTS) + 2
+    for frame, names, markers, lines in charts:
+        spots = {quant: np.reshape(box, (2, 2)).mean(axis=0) for quant, box in markers.items()}
+        assert names.keys() == spots.keys() == {*quants}
+        for quant, box in names.items():
+            assert box[3] - box[1] >= 11 and gap(frame, box[:2]) == gap(frame, box[2:]) == 0
+            for other, theirs in names.items():
+                overlap = np.minimum(box[2:], theirs[2:]) - np.maximum(box[:2], theirs[:2])
+                assert other == quant or overlap.min() < 1, (quant, other)
+            nearest_other = min(gap(box, spot) for other, spot in spots.items() if other != quant)
+            if quant in lines:
+                assert math.dist(lines[quant][0], spots[quant]) < 1 and gap(box, lines[quant][1]) < 5 < nearest_other
+            else:
+                assert 1.5 * gap(box, spots[quant]) < nearest_other, quant

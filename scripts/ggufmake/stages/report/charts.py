@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import matplotlib
@@ -12,7 +13,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from ggufmake.measurements import AnyScore, Estimate
 from ggufmake.stages.evaluate.comparison import distance
@@ -37,6 +38,10 @@ STYLE: Any = {
 MARGINS = {"left": 62, "right": 8, "top": 8, "bottom": 40}
 # What the browser's font may need beyond the one that we measure.
 NAME_PADDING = (4, 1)
+X_MARGIN = 0.1
+# So many files within this share of the sizes' range are a crowd.
+CROWD, CROWDED_SHARE = 5, 0.06
+PLAIN_NUMBERS = "{x:g}"
 
 
 @dataclass(frozen=True)
@@ -95,24 +100,49 @@ def _label(axes: Axes, chart: Chart, spots: Mapping[str, tuple[float, float]]) -
             axes.add_artist(Line2D(across, up, color=colour, linewidth=0.6, zorder=1.9, gid=f"line-{name}"))
 
 
-def _scale(axes: Axes, chart: Chart, sizes: Sequence[float], values: Sequence[float]) -> None:
-    plain = FuncFormatter(lambda value, _: np.format_float_positional(value, 6, trim="-"))
-    if max(sizes) > 2.5 * min(sizes):  # the small types lie close together
+def _is_crowded(sizes: Sequence[float]) -> bool:
+    """In a narrow model most types fall back to the same few, and so to nearly one size."""
+    logs = np.log(sizes)
+    spans = logs[CROWD - 1 :] - logs[: max(0, len(logs) - CROWD + 1)]
+    return bool((spans < CROWDED_SHARE * np.ptp(logs)).any())
+
+
+def _stretch(axes: Axes, sizes: Sequence[float]) -> None:
+    """Half of the axis goes by size, and half is shared equally among the gaps between files."""
+    known = np.unique(sizes)
+    places = (np.log(known / known[0]) / np.log(known[-1] / known[0]) + np.linspace(0, 1, len(known))) / 2
+    known, places = np.r_[0.99 * known[0], known, 1.01 * known[-1]], np.r_[-X_MARGIN, places, 1 + X_MARGIN]
+    to_size = partial(np.interp, xp=places, fp=known)
+    axes.set_xscale("function", functions=(partial(np.interp, xp=known, fp=places), to_size))
+    axes.set_xlim(known[0], known[-1])
+    ticks = {float(f"{size:.3g}") for size in to_size(np.linspace(0, 1, 7))}
+    axes.set_xticks([tick for tick in ticks if known[0] < tick < known[-1]])
+    axes.set_xlabel(f"{axes.get_xlabel()} (stretched where files crowd)")
+
+
+def _scale_sizes(axes: Axes, sizes: Sequence[float]) -> None:
+    axes.margins(x=X_MARGIN)
+    if _is_crowded(sizes):
+        _stretch(axes, sizes)
+    elif max(sizes) > 2.5 * min(sizes):
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(MaxNLocator(6) if max(sizes) < 6 * min(sizes) else LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_minor_locator(NullLocator())
-        axes.xaxis.set_major_formatter(plain)
-    axes.margins(x=0.12)
-    axes.set_xlim(axes.get_xlim())
+    axes.xaxis.set_major_formatter(PLAIN_NUMBERS)
+    axes.set_xlim(axes.get_xlim())  # so that it stays put under the names
+
+
+def _scale_values(axes: Axes, chart: Chart, values: Sequence[float]) -> None:
     if chart.logarithmic:
         axes.set_yscale("log")
         room = max(2, (max(values) / min(values)) ** 0.15)
         axes.set_ylim(min(values) / room, max(values) * room)
         axes.yaxis.set_major_locator(LogLocator(subs=(1,) if max(values) > 300 * min(values) else (1, 2, 5)))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.yaxis.set_major_formatter(PLAIN_NUMBERS)
         axes.yaxis.set_minor_formatter(NullFormatter())
     else:
-        axes.set_ylim(0, 1.3 * max(point.value + point.error for point in chart.points))
+        highest = max(point.value + point.error for point in chart.points)
+        axes.set_ylim(0 if len(values) <= CROWD else max(0, min(values) - highest / 5), 1.2 * highest)
 
 
 def _plot(axes: Axes, chart: Chart) -> None:
@@ -127,7 +157,9 @@ def _plot(axes: Axes, chart: Chart) -> None:
         bars.lines[0].set_gid(f"{'best' if point.best else 'beaten'}-{point.name}")
         bars.lines[2][0].set_gid(f"error-{point.name}")
     axes.set(xlabel=f"file size, {unit}", ylabel=chart.y_label)
-    _scale(axes, chart, *zip(*spots.values(), strict=True))
+    sizes, values = zip(*spots.values(), strict=True)
+    _scale_sizes(axes, sizes)
+    _scale_values(axes, chart, values)
     _label(axes, chart, spots)
 
 
