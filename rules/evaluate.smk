@@ -1,3 +1,6 @@
+from ggufmake.driver.sizing import DOWNLOADS_AT_ONCE
+
+
 wildcard_constraints:
     text=measuring.text_pattern,
 
@@ -122,6 +125,7 @@ rule speed:
     threads: WHOLE_MACHINE
     resources:
         **sizing.resources("run briefly"),
+        downloads=DOWNLOADS_AT_ONCE,
     params:
         repetitions=measuring.repetitions,
         llama_cpp=plan.llama_cpp,

@@ -17,7 +17,6 @@ from ggufmake.stages.report import tables
 
 NAME, PLOT = "README.md", "quality.png"
 CARRIED = ("license", "license_name", "license_link", "language", "pipeline_tag")
-KEY_FIGURES = ("mean KL", "same top token, %", "mean cosine", "top-ten overlap, %")
 
 
 def _repository(source: Provenance) -> str:
@@ -103,7 +102,7 @@ def _limits(release: Release) -> Iterator[str]:
 
 def _key_figures(file: Shipped) -> dict[str, str]:
     cells = tables.quality(hardest(file.quality)) if isinstance(file, Measured) and file.quality else {}
-    return {name: cell.text for name, cell in cells.items() if name in KEY_FIGURES}
+    return {name: cell.text for name, cell in cells.items() if name in tables.KEY_FIGURES}
 
 
 def _files(release: Release) -> Iterator[str]:

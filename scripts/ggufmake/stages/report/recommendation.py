@@ -49,7 +49,8 @@ def recommend(entries: list[FileEntry]) -> Recommendation:
     (choice, reason), notes = _choose(entries), []
     ours, others = choice["quality"], [entry for entry in entries if entry is not choice]
     if ties := [entry["type"] for entry in others if within_noise(ours, entry["quality"])]:
-        notes.append(f"Its quality is within the noise of {' and '.join(ties)}, so they are not ranked.")
+        listed = " and ".join(filter(None, [", ".join(ties[:-1]), ties[-1]]))
+        notes.append(f"Its quality is within the noise of {listed}, so they are not ranked.")
     if smaller := [entry for entry in others if entry["size"] < choice["size"] and closer(ours, entry["quality"])]:
         best = min(smaller, key=_distance)
         entry = next(entry for entry in smaller if within_noise(entry["quality"], best["quality"]))

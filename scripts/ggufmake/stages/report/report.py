@@ -26,5 +26,5 @@ def run(
     files.write_json(data, report)
     files.write_text(
         text,
-        f"{tables.for_console(report)}\nCharts, replies and checks: {paths.REPORT.format(model=report['model'])}\n",
+        f"{tables.for_console(report)}\nAll figures: {paths.REPORT.format(model=report['model'])}\n",
     )

@@ -12,7 +12,9 @@ from ggufmake.stages.imatrix import coverage
 from ggufmake.stages.report.contents import FileEntry, Report, TextEntry
 from ggufmake.stages.report.gathering import rates
 
-CONSOLE_WIDTH = 110
+CONSOLE_WIDTH = 79
+KEY_FIGURES = ("mean KL", "same top token, %", "mean cosine", "top-ten overlap, %")
+CONSOLE_COLUMNS = ("type", "size", "memory", *KEY_FIGURES, "prompt, tokens/s", "generation, tokens/s")
 
 
 @dataclass(frozen=True)
@@ -119,9 +121,10 @@ def for_console(report: Report) -> str:
     advice, blocks = report["recommendation"], []
     for name, about in report["texts"].items():
         rows = [row(entry, name) for entry in report["files"]]
-        columns = [key for key in rows[0] if key != "bits per weight" and any(each[key].text for each in rows)]
-        headers = [textwrap.fill(column, 12) for column in columns]
-        table = tabulate([[str(each[key]) for key in columns] for each in rows], headers, disable_numparse=True)
+        columns = [key for key in rows[0] if key in CONSOLE_COLUMNS]
+        headers = [textwrap.fill(column, 9, break_long_words=False) for column in columns]
+        cells = [[str(each[key]) if key in KEY_FIGURES else each[key].text for key in columns] for each in rows]
+        table = tabulate(cells, headers, disable_numparse=True)
         blocks += [wrapped(f"{report['model']} on the text {name}: {describe_text(about)}"), table]
     blocks.append(wrapped(f"{describe_costs(report)} {describe_imatrix(report)}"))
     blocks.append("\n".join(map(wrapped, [f"Use {advice['type']}. {advice['reason']}", *advice["notes"]])))
