@@ -1,4 +1,4 @@
-"""A publisher's way from a Hub id to a repository, as docs/shipping.md gives it, and then a downloader's."""
+"""The model card: what a publisher puts in it, and what a downloader gets from following it."""
 
 import re
 import shlex
@@ -18,22 +18,21 @@ from ggufmake.stages.publish import markdown, model_card, usage
 from ggufmake.stages.publish.release import Measured, Release, leading
 from receiving_hub import TOKEN, ReceivingHub
 from tiny_models import lora
-from workfolder import WorkFolder
 
 REPOSITORY, FOLDER = "someone/tiny-GGUF", "models/publish/tiny"
 WORDS = "## 使い方\n\nMy *own* words."
 
 
 @pytest.fixture(scope="module")
-def published(tiny, tmp_path_factory):
+def published(_converted, tmp_path_factory):
     """With neither of the two types that llama.cpp looks for first, so that it takes whichever file comes first."""
-    work = WorkFolder(tmp_path_factory.mktemp("published") / "work")
+    work = _converted.copy(tmp_path_factory.mktemp("published") / "work")
     (work / "my card.md").write_text(f"---\nlanguage: [ja]\ntags:\n---\n{WORDS}\n", "utf-8-sig", newline="\r\n")
-    entry = {"source": "lab/tiny", "publish_to": REPOSITORY, "card_text": "my card.md", "publish_unquantized": True}
+    entry = {"publish_to": REPOSITORY, "card_text": "my card.md", "publish_unquantized": True}
     entry["adapter"] = {"source": str(lora(work / "../adapter")), "merge": False}
-    work.configure(models={"tiny": entry}, quants=["q2_k", "q6_k", "q4_k_l"], evaluation={"effort": 0.1})
+    work.configure_model(**entry)
+    work.configure(quants=["q2_k", "q6_k", "q4_k_l"], evaluation={"effort": 0.1})
     with ReceivingHub() as hub:
-        hub.push("lab/tiny", tiny)
         work.use(hub)
         work.env["HF_TOKEN"], work.hub = TOKEN, hub
         work.make(f"{FOLDER}/SHA256SUMS", "models/reports/tiny/index.html")

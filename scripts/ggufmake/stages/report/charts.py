@@ -112,10 +112,10 @@ def _stretch(axes: Axes, sizes: Sequence[float]) -> None:
     known = np.unique(sizes)
     places = (np.log(known / known[0]) / np.log(known[-1] / known[0]) + np.linspace(0, 1, len(known))) / 2
     known, places = np.r_[0.99 * known[0], known, 1.01 * known[-1]], np.r_[-X_MARGIN, places, 1 + X_MARGIN]
-    to_size = partial(np.interp, xp=places, fp=known)
-    axes.set_xscale("function", functions=(partial(np.interp, xp=known, fp=places), to_size))
+    to_place, to_size = partial(np.interp, xp=known, fp=places), partial(np.interp, xp=places, fp=known)
+    axes.set_xscale("function", functions=(to_place, to_size))
     axes.set_xlim(known[0], known[-1])
-    ticks = {float(f"{size:.3g}") for size in to_size(np.linspace(0, 1, 7))}
+    ticks = {float(f"{size:.3g}") for size in np.interp(np.linspace(0, 1, 7), places, known)}
     axes.set_xticks([tick for tick in ticks if known[0] < tick < known[-1]])
     axes.set_xlabel(f"{axes.get_xlabel()} (stretched where files crowd)")
 
