@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from functools import partial
 
 import gguf
 import numpy as np
@@ -16,6 +17,7 @@ from ggufmake import files
 from ggufmake.llama import splitter
 from ggufmake.llama.build import Build
 from ggufmake.llama.gguf_file import GgufFile
+from ggufmake.llama.tokens import CONTROL
 from ggufmake.llama.whole_gguf import WholeGguf
 from imatrices import write_imatrix
 from known_families import saved
@@ -95,6 +97,18 @@ def test_lost_rope_factors_and_stop_tokens_are_put_back(tmp_path, build):
     found = finding(wrong, built.source)
     assert culprits(found.verdict) == {"rope_freqs.weight", "tokenizer.ggml.eos_token_id"}
     assert found.mended["rope_freqs.weight"].raw == right.data("rope_freqs.weight").tobytes()
+
+
+def test_a_token_that_should_print_and_an_eos_after_prompts_are_put_right(tmp_path, build):
+    tokenizer = tiny_models.byte_level_bpe(families.CHAT_TOKENS, size=600)
+    tokenizer.add_tokens(["<|cite|>"])
+    built = stages.build(
+        families.save(tmp_path / "source", tokenizer=partial(families.byte_level, tokenizer=tokenizer))
+    )
+    types = [*WholeGguf(built.gguf, build).value("tokenizer.ggml.token_type")[:-1], CONTROL]
+    changes = {"tokenizer.ggml.token_type": types, "tokenizer.ggml.add_eos_token": True}
+    verdict = finding(with_keys(built.gguf, tmp_path / "wrong.gguf", changes), built.source).verdict
+    assert culprits(verdict) == changes.keys() and verdict["repairable"]
 
 
 def test_a_key_on_which_llama_cpp_crashes_is_named_too(built, tiny, tmp_path):

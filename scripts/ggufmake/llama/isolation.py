@@ -3,6 +3,7 @@
 The parent must never have computed on several threads: OpenMP would wait in the child for threads that it lacks.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import re
@@ -29,6 +30,7 @@ def call(function: Callable[[], Result]) -> Result:
 
         def child() -> None:
             os.dup2(log.fileno(), 2)
+            faulthandler.disable()
             try:
                 sender.send((function(), None))
             except UserError as error:

@@ -168,6 +168,9 @@ class Model:
     def token_text(self, token: int) -> str:
         return self._api.llama_vocab_get_text(self._vocab, token).decode(errors="replace") if token >= 0 else ""
 
+    def is_control(self, token: int) -> bool:
+        return bool(self._api.llama_vocab_is_control(self._vocab, token))
+
     def stops(self, token: int) -> bool:
         return bool(self._api.llama_vocab_is_eog(self._vocab, token))
 

@@ -1,5 +1,6 @@
 """Finds the source of a GGUF, and brings it to this machine."""
 
+import os
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -10,7 +11,7 @@ from ggufmake import config, manifest, paths
 from ggufmake.errors import UserError
 from ggufmake.llama.tree import Tree
 from ggufmake.llama.whole_gguf import WholeGguf
-from ggufmake.manifest import ConversionSettings, Manifest, Provenance
+from ggufmake.manifest import ConversionSettings, Provenance
 from ggufmake.source import finetuned, selection, support
 from ggufmake.source.snapshot import Snapshot
 
@@ -39,15 +40,13 @@ class _Place:
     @classmethod
     def named(cls, source: str, revision: str | None = None) -> "_Place":
         entry = config.validated(config.Source, {"source": source, "revision": revision}, "--source")
-        if entry.is_gguf:
-            raise UserError(f"{source} is a GGUF, and a file can only be checked against the original model.", NAME_IT)
         return cls(entry.source, None if entry.is_folder else entry.revision)
 
     @classmethod
     def recorded(cls, origin: Provenance, work_folder: Path) -> "_Place":
-        if selection.is_gguf(origin["source"]):
-            return cls.named(origin["source"])
-        return cls(origin["source"] if origin["commit"] else str(work_folder / origin["source"]), origin["commit"])
+        if origin["commit"]:
+            return cls(str(origin["source"]), str(origin["commit"]))
+        return cls(str(work_folder / origin["source"]), None)
 
 
 def _letters(name: str) -> str:
@@ -104,22 +103,29 @@ def _downloaded(place: _Place, choose: Chooser) -> tuple[Path, str]:
     return repository.into_cache(commit, choose(place.location, folder, commit.files)), commit.commit
 
 
-def _manifest_beside(gguf: WholeGguf) -> Manifest | None:
-    with suppress(UserError):
-        record = manifest.load(paths.manifest_of(gguf.path.with_name(paths.SPLIT_PART.sub("", gguf.path.name))))
-        return record if {"source", "settings"} <= record.keys() else None
+def _in_manifest(gguf: WholeGguf, work_folder: Path) -> tuple[list[_Place], ConversionSettings] | None:
+    """The source, any adapter that was merged into it, and the template and stop tokens that the maker chose."""
+    path = paths.manifest_of(gguf.path.with_name(paths.SPLIT_PART.sub("", gguf.path.name)))
+    with suppress(UserError, KeyError, TypeError, AttributeError):  # another program's JSON, or none
+        record = manifest.load(path)
+        origins = [record["source"], *([record["adapter"]] if record.get("adapter", {}).get("merge") else [])]
+        template, stops = record["settings"]["chat_template"], record["settings"]["stop_tokens"]
+        chosen = ConversionSettings(
+            chat_template=template and str(template), stop_tokens=stops and [*map(str, stops)], accept=[]
+        )
+        return [_Place.recorded(origin, work_folder) for origin in origins], chosen
     return None
 
 
 def find(gguf: WholeGguf, given: str | None, revision: str | None, tree: Tree) -> Original:
-    """A manifest also tells of a merged adapter, and of a template or stop tokens that the maker chose."""
-    record, work_folder = _manifest_beside(gguf), gguf.path.absolute().parent / ".." / ".."
-    if record:
-        origins = [record["source"], *([record["adapter"]] if record.get("adapter", {}).get("merge") else [])]
-        places = [_Place.recorded(origin, work_folder) for origin in origins[bool(given) :]]
-    else:
-        places = [] if given else _in_metadata(gguf)
-    places = [_Place.named(given, revision), *places] if given else places
+    work_folder = Path(os.path.abspath(gguf.path.parent / ".." / ".."))
+    plain = ConversionSettings(chat_template=None, stop_tokens=None, accept=[])
+    places, settings = _in_manifest(gguf, work_folder) or ([] if given else _in_metadata(gguf), plain)
+    places[:1] = [_Place.named(given, revision)] if given else places[:1]
+    if selection.is_gguf(source := places[0].location) and (
+        config.HUB_GGUF.fullmatch(source) or Path(source).is_file()
+    ):
+        raise UserError(f"{source} is a GGUF, and a file can only be checked against the original model.", NAME_IT)
 
     def model_weights(source: str, folder: Path, names: Collection[str]) -> list[str]:
         support.check(tree, source, folder, names)
@@ -127,10 +133,4 @@ def find(gguf: WholeGguf, given: str | None, revision: str | None, tree: Tree) -
 
     base = _snapshot(places[0], work_folder, model_weights)
     merged = _snapshot(places[1], work_folder, support.adapter_weights) if places[1:] else None
-    chosen = record["settings"] if record else None
-    settings = ConversionSettings(
-        chat_template=chosen["chat_template"] if chosen else None,
-        stop_tokens=chosen["stop_tokens"] if chosen else None,
-        accept=[],
-    )
     return Original(finetuned.combined(base, merged), merged, settings)

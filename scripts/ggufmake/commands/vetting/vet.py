@@ -90,6 +90,9 @@ def vet(gguf: WholeGguf, original: Original, build: Build, scratch: Path) -> Fin
     checks: Results = trials.on_text(readable)
     culprits, is_text_mended = blame.of_failures(trials.on_text, checks, readable, wanted, of_text)
     mended = settings.corrected(found, wanted, list(culprits))
+    for name, key in (("chat_template", "chat_template"), ("special_tokens", "stop_tokens")):
+        if original.settings.get(key) and name in checks:
+            checks[name].setdefault("limits", []).append(f"the manifest's {key} stands in for the source's")
     checks["tensors"] = _tensors_check(gguf, twin)
     checks |= (on_weights := trials.on_weights(mended))
     further, is_model_mended = blame.of_failures(trials.on_weights, on_weights, mended, wanted, of_model)

@@ -71,6 +71,8 @@ def plan(
         token_roles.mark_added_tokens(conversion, vocabulary, stops)
         token_roles.fill_stop_slots(conversion, model, vocabulary, stops)
     conversion.write_metadata(metadata)
+    with Model(build, metadata, vocab_only=True) as model:
+        control, ending = ({*filter(test, range(model.vocab_size))} for test in (model.is_control, model.stops))
 
     expected = Expectations(
         vocabulary=vocabulary,
@@ -82,6 +84,8 @@ def plan(
         reference=reference(source, loaded, len(vocabulary.tokens), settings),
         context_length=conversion.get(f"{architecture}.context_length") or 0,
         is_reranker=is_reranker(source.json("config.json")),
+        control_tokens=control,
+        ending_tokens=ending,
         # llama.cpp reads Phi-3's window, and then turns it off.
         has_windows=bool(conversion.get(f"{architecture}.attention.sliding_window")) and architecture != "phi3",
         lost_rope_setting=lost_rope_setting,

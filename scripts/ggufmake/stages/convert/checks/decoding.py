@@ -12,7 +12,8 @@ def _letters(text: str) -> str:
     return "".join(text.replace("▁", " ").split())
 
 
-def check(model: Model, vocabulary: Vocabulary) -> Check:
+def check(model: Model, vocabulary: Vocabulary, control_tokens: set[int]) -> Check:
+    """No file can make llama.cpp print the `control_tokens`: it knows some by their spelling."""
     added = {n: token["content"] for n, token in vocabulary.added.items() if vocabulary.types[n] == USER_DEFINED}
     ordinary = [n for n, kind in enumerate(vocabulary.types) if kind == NORMAL and n not in vocabulary.added]
     ordinary = ordinary if vocabulary.definition.get("decoder") else []
@@ -24,7 +25,7 @@ def check(model: Model, vocabulary: Vocabulary) -> Check:
         printed = model.piece(number, special=False).decode(errors="replace")
         if "\ufffd" in text or model.stops(number) or _letters(printed) == _letters(text):
             continue
-        if printed or _letters(model.piece(number).decode(errors="replace")) != _letters(text):
+        if printed or number not in control_tokens:
             raise Failure(
                 f"llama.cpp prints {vocabulary.describe(number)} as {printed!r}, and the source as {text!r}.",
                 "Check that the decoder in tokenizer.json is the one that belongs to this vocabulary.",

@@ -18,6 +18,8 @@ class Expectations:
     reference: Reference
     context_length: int
     is_reranker: bool
-    # What llama.cpp can do for this family. A file under test must not be the one to say so.
+    # What llama.cpp does with the best file that it could have. A file under test must not be the one to say so.
+    control_tokens: set[int]
+    ending_tokens: set[int]
     has_windows: bool
     lost_rope_setting: str | None

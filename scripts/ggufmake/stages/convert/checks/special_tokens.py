@@ -2,12 +2,14 @@
 
 from ggufmake.errors import UserError
 from ggufmake.llama.runtime import Model
+from ggufmake.llama.tokens import CONTROL
 from ggufmake.manifest import Check
 from ggufmake.source.stop_tokens import CHOOSE
 from ggufmake.source.vocabulary import Vocabulary
 
 
-def check(model: Model, vocabulary: Vocabulary, stops: list[int]) -> Check:
+def check(model: Model, vocabulary: Vocabulary, stops: list[int], ending_tokens: set[int]) -> Check:
+    """llama.cpp stops at the `ending_tokens` even in the best file."""
     before, after = vocabulary.added_around()
     after = after if model.embeds else []
     if (actual := model.tokenize("a", add_special=True)) != (expected := before + model.tokenize("a") + after):
@@ -22,8 +24,9 @@ def check(model: Model, vocabulary: Vocabulary, stops: list[int]) -> Check:
     extra = [
         number for number in range(model.vocab_size if stops else 0) if model.stops(number) and number not in stops
     ]
-    if stops and model.eos not in (*stops, *vocabulary.added):
-        raise UserError(f"llama.cpp stops at id {model.eos}, which is an ordinary token.", CHOOSE)
+    for number in sorted({*extra} - ending_tokens):
+        if number < len(vocabulary.tokens) and vocabulary.types[number] != CONTROL:
+            raise UserError(f"llama.cpp stops at {vocabulary.describe(number)}, which is ordinary text.", CHOOSE)
     return {
         "bos_tokens_added": len(before),
         "eos_tokens_added": len(after),

@@ -18,9 +18,12 @@ def on_text(build: Build, model: Model, expected: Expectations, results: dict[st
     yield "token_ids", lambda: token_ids.check(expected.comparison, model, expected.known_pre_tokenizer)
     with_ids = results["token_ids"]["result"] == "passed"
     yield "chat_template", lambda: chat_template.check(build, model, expected, with_ids)
-    yield "special_tokens", lambda: special_tokens.check(model, expected.vocabulary, expected.stops)
+    yield (
+        "special_tokens",
+        lambda: special_tokens.check(model, expected.vocabulary, expected.stops, expected.ending_tokens),
+    )
     if not model.embeds:
-        yield "decoding", lambda: decoding.check(model, expected.vocabulary)
+        yield "decoding", lambda: decoding.check(model, expected.vocabulary, expected.control_tokens)
 
 
 def on_weights(build: Build, file: Path, model: Model, expected: Expectations) -> Checks:
