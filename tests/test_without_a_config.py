@@ -55,6 +55,14 @@ def test_a_size_is_a_recipe_of_that_name(chosen, tiny):
         chosen(tiny, sizes=["large"])
 
 
+def test_other_commands_go_on_with_the_options_of_the_last_quantize(work, tiny, monkeypatch):
+    monkeypatch.chdir(work.path)
+    unconfigured.remember(unconfigured.choose(Request(str(tiny), imatrix=True, sizes=["2MB"]), []))
+    served = unconfigured.model_named(str(tiny), [], ["2MB"])
+    assert served.quants == ["2mb"] and served.settings.models["tiny"].imatrix is True
+    assert not unconfigured.choose(Request(str(tiny)), []).settings.models["tiny"].imatrix
+
+
 def test_an_option_never_contradicts_the_config(chosen, work, tiny):
     work.configure(models={"tiny": {"source": str(tiny), "recipes": {"best": "1MB"}}})
     assert {*chosen(tiny, "best", sizes=["2MB"])[1].recipes} == {"best", "2mb"}

@@ -6,6 +6,7 @@ import sys
 import click
 
 from ggufmake import __version__, console
+from ggufmake.commands import options
 from ggufmake.errors import ending_the_run, near
 
 COMMANDS = (
@@ -24,6 +25,8 @@ COMMANDS = (
     "chat",
     "publish",
 )
+# These run the workflow behind the scenes. quantize and rebuild pass any option on to it.
+BUILDING_COMMANDS = ("refresh", "pick", "serve", "chat", "publish")
 
 
 class _Commands(click.Group):
@@ -35,7 +38,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             raise click.NoSuchCommand(cmd_name, possibilities=[*filter(None, [near(cmd_name, COMMANDS)])], ctx=ctx)
-        return getattr(importlib.import_module(f"ggufmake.commands.{cmd_name}"), cmd_name)
+        command = getattr(importlib.import_module(f"ggufmake.commands.{cmd_name}"), cmd_name)
+        return options.verbose(command) if cmd_name in BUILDING_COMMANDS else command
 
 
 @click.group("ggufmake", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

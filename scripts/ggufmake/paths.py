@@ -22,6 +22,8 @@ DRAFTS = WORK / "drafts"
 DIGESTS = WORK / "digests"
 TICKETS = WORK / "tickets"
 CONFIGS = WORK / "configs"
+# The entry with which `ggufmake quantize` last built each model that has no config.
+LAST_ENTRIES = WORK / "entries"
 # Each source's README and licence files by their digests, which a publish folder needs even once the source has gone.
 NOTICES = HUB / "notices"
 RUN_LOCK = WORK / "run.lock"

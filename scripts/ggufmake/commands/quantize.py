@@ -1,5 +1,6 @@
 import itertools
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,4 +60,5 @@ def quantize(
     ending.answer.as_json = as_json
     ending.answer.files = lambda: made + [paths.REPORT.format(model=chosen.name)] * report
     ending.answer.description = lambda: asdict(results.gather(chosen.name, chosen.quants, made, report))
+    ending.answer.afterwards = partial(unconfigured.remember, chosen)
     launch.become_snakemake([*rest, *launch.options(chosen.config_files, None), "--", *targets])

@@ -81,6 +81,10 @@ def _file_meant(request: ServerRequest) -> tuple[Path, Sequence[Path]]:
         return Path(request.named), request.config_files
     with_type = re.fullmatch(r"(.+):([\w.]+)", request.named)
     source, *types = with_type.groups() if with_type else [request.named]
+    if request.passed and not request.passed[0].startswith("-"):
+        raise UserError(
+            f"{request.passed[0]} is no option.", f"A type goes after a colon: {source}:{request.passed[0]}"
+        )
     chosen = unconfigured.model_named(source, request.config_files, types)
     if not chosen.quants or (types and len(chosen.quants) > 1):
         raise UserError(f"Name one type of {chosen.name}.", f"For example: {source}:q4_k_m")

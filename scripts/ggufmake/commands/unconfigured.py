@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ggufmake import config, digests, manifest, paths
+from ggufmake import config, digests, files, manifest, paths
 from ggufmake.commands import adapter_base
 from ggufmake.driver import configuring, launch
 from ggufmake.errors import UserError
@@ -22,7 +22,11 @@ PRECISION = re.compile(r"[-._](b?f16|f32|fp16)$", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Request:
-    """With an `imatrix` of None, the model goes on as its files here were made. Each of the `sizes` is a recipe."""
+    """Each of the `sizes` is a recipe.
+
+    A command without options of its own `goes_on` with those of the last `quantize` of the source, and `may_make_any`
+    type, not only those that it names.
+    """
 
     source: str
     types: Sequence[str] = ()
@@ -30,9 +34,11 @@ class Request:
     name: str | None = None
     adapter: str | None = None
     merge: bool = True
-    imatrix: bool | str | None = None
+    imatrix: bool | str = False
     calibration_text: str | None = None
     sizes: Sequence[str] = ()
+    goes_on: bool = False
+    may_make_any: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,12 +57,12 @@ def is_a_source(word: str) -> bool:
     return "/" in word or word.startswith("~") or Path(word).exists()
 
 
-def model_named(word: str, config_files: Sequence[Path], types: Sequence[str] = ()) -> Chosen:
-    """A model of the config, or else a Hub id or a folder."""
+def model_named(word: str, config_files: Sequence[Path], types: Sequence[str] | None = None) -> Chosen:
+    """A model of the config, or else a Hub id or a folder. With None for `types`, the caller may go on to make any."""
     if is_a_source(word) and word not in (_folder_settings(config_files).get("models") or ()):
-        return choose(Request(word, types), config_files)
+        return choose(Request(word, types or (), goes_on=True, may_make_any=types is None), config_files)
     settings = configuring.load(config_files)
-    quants = settings.spelt_out(types, settings.entry(word).recipes) or settings.quants_of(word)
+    quants = settings.spelt_out(types or (), settings.entry(word).recipes) or settings.quants_of(word)
     return Chosen(word, quants, tuple(config_files), settings, is_configured=True)
 
 
@@ -77,14 +83,20 @@ def choose(request: Request, config_files: Sequence[Path], overrides: dict[str, 
         given = _as_written(settings["models"][name])
         recipes = (given.get("recipes") or {}) | recipes
     else:
+        if request.goes_on:
+            given = _last_entry(name, given)
         stock = [quant for quant in folder.quants if quant not in folder.recipe_names]
-        quants = [*folder.spelt_out(request.types), *recipes] or stock or config.read(config.SHIPPED)["quants"]
+        quants = (
+            [*folder.spelt_out(request.types, given.get("recipes", ())), *recipes]
+            or stock
+            or config.read(config.SHIPPED)["quants"]
+        )
     given |= {"recipes": recipes} if recipes else {}
     # The sets may name recipes of the models that are left out.
     alone = settings | (overrides or {}) | {"models": {name: given}, "quants": quants, "sets": None}
     checked = configuring.validated(alone, COMMAND_LINE)
     if not own:
-        _refuse_replacing(name, checked, list(configured), bool(settings))
+        _refuse_replacing(name, checked, list(configured), bool(settings), request.may_make_any)
     return Chosen(name, checked.quants, (launch.stored(alone),), checked, is_configured=False)
 
 
@@ -125,16 +137,26 @@ def _entry(request: Request) -> tuple[str, dict[str, Any]]:
         raise UserError(f"{name!r} cannot name a file: {config.NAME_RULE}.", RENAME)
     further = {
         "adapter": adapter and adapter | {"merge": request.merge},
-        "imatrix": _has_used_an_imatrix(name) if request.imatrix is None else request.imatrix,
+        "imatrix": request.imatrix,
         "calibration_text": request.calibration_text,
     }
     return name, given | {key: value for key, value in further.items() if value}
 
 
-def _has_used_an_imatrix(name: str) -> bool:
-    """For a type that does not need one."""
-    own = (each for each in _manifests_near(name) if each["model"] == name and "inputs" in each)
-    return any(each["inputs"].get("imatrix") and each["type"] not in pin.TYPES.need_imatrix for each in own)
+def remember(chosen: Chosen) -> None:
+    """After a run that went well, so that pick, serve and chat use the model's files as they are."""
+    if not chosen.is_configured:
+        entry = files.read_json(chosen.config_files[0])["models"][chosen.name]
+        files.write_json(paths.LAST_ENTRIES / files.digest(chosen.name), entry)
+
+
+def _last_entry(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    with suppress(OSError, UserError):
+        entry = dict(files.read_json(paths.LAST_ENTRIES / files.digest(name)))
+        then, now = (_source({key: each.get(key) for key in ("source", "revision")}) for each in (entry, given))
+        if _is_at(then, now) and now.revision in ("main", then.revision):
+            return entry
+    return given
 
 
 def _refuse_contradicting(name: str, own: config.ModelEntry, request: Request, entry: config.ModelEntry) -> None:
@@ -196,7 +218,7 @@ def _has_another_adapter(entry: config.ModelEntry, record: Manifest) -> bool:
     return not _is_same_model(now, then, is_adapter=True) if then and now else bool(then or now)
 
 
-def _refuse_replacing(name: str, settings: config.Config, others: list[str], has_config: bool) -> None:
+def _refuse_replacing(name: str, settings: config.Config, others: list[str], has_config: bool, any_type: bool) -> None:
     """A model that no config here has must leave the files of every other alone."""
     entry, earlier = settings.models[name], _manifests_near(name)
     own_types = [each["type"] for each in earlier if "recipe" in each or "variant" in each]
@@ -213,6 +235,6 @@ def _refuse_replacing(name: str, settings: config.Config, others: list[str], has
             raise UserError(f"{file} was made with {adapter}.", by_config)
         if any(each["settings"].values()) or (not has_config and _has_its_own_llama_cpp(each)):
             raise UserError(f"{file} was made with the settings of a config.", by_config)
-        is_asked = each["type"] in settings.quants and "inputs" in each
+        is_asked = (any_type or each["type"] in settings.quants) and "inputs" in each
         if is_asked and each["inputs"].get("imatrix") and not settings.uses_imatrix(name, each["type"]):
-            raise UserError(f"{file} was made with an imatrix.", f"Pass --imatrix. {by_config}")
+            raise UserError(f"{file} was made with an imatrix.", f"Run quantize with --imatrix. Or: {by_config}")

@@ -19,11 +19,12 @@ from ggufmake.stages import summary
 
 @dataclass
 class Answer:
-    """What a command wants on standard output, if not the targets."""
+    """What a command wants on standard output, if not the targets, and what it does `afterwards`."""
 
     as_json: bool = False
     files: Callable[[], list[str]] | None = None
     description: Callable[[], object] | None = None
+    afterwards: Callable[[], None] | None = None
 
 
 answer = Answer()
@@ -43,6 +44,8 @@ def close(config: RunConfig, workflow: Workflow, went_well: bool) -> None:
         _sum_up(config, workflow)
     if not workflow.is_dry_run and not workflow.is_module:
         _print_answer(config, workflow)
+        if answer.afterwards:
+            answer.afterwards()
 
 
 def _sum_up(config: RunConfig, workflow: Workflow) -> None:

@@ -14,6 +14,9 @@ from ggufmake import config, files, paths
 from ggufmake.driver import ending, hooks, snakemake_internals
 from ggufmake.driver.freshness import Freshness
 
+# What --verbose adds to each run that a command starts.
+verbosity: list[str] = []
+
 
 def config_files(arguments: list[str]) -> list[Path]:
     """The configs that some Snakemake arguments name."""
@@ -41,7 +44,7 @@ def become_snakemake(arguments: list[str]) -> None:
 
 def make(targets: Iterable[str | Path], options: list[str]) -> None:
     """Brings targets up to date and returns. If that fails, the run has said why, and this process exits too."""
-    command = [sys.executable, "-P", "-m", "ggufmake.cli", *options, "--", *map(str, targets)]
+    command = [sys.executable, "-P", "-m", "ggufmake.cli", *options, *verbosity, "--", *map(str, targets)]
     if status := subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
         sys.exit(status)
 
