@@ -10,6 +10,7 @@ import numpy as np
 from tabulate import tabulate
 
 from ggufmake import encoders
+from ggufmake.encoders.formats import FORMATS
 from ggufmake.llama.build import Build
 from ggufmake.llama.ggml import Ggml
 
@@ -34,10 +35,11 @@ def measure(library: Path, weights: np.ndarray) -> list[dict[str, Any]]:
     imatrix = np.random.default_rng(0).lognormal(size=rows.shape[1:]).astype(np.float32)
     results = []
     for name in sorted(encoders.TYPES):
-        for importance in (None, imatrix):
+        for importance in [imatrix] if FORMATS[name].needs_importance else [None, imatrix]:
+            ggml.quantize(name, rows[:1], importance)  # its tables are not timed
             theirs, expected = _fastest(partial(ggml.quantize, name, rows, importance), 2)
             out = np.zeros_like(expected)
-            ours, _ = _fastest(partial(encoders.encode, name, "bf16", source, importance, out), 5)
+            ours, _ = _fastest(partial(encoders.encode, name, "bf16", source, importance, out, ggml.grid(name)), 5)
             assert np.array_equal(out, expected), f"{name} differs from ggml"
             results.append(
                 {

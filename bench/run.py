@@ -9,14 +9,16 @@ import sysconfig
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 from tabulate import tabulate
 
 import encoders
+import first_layers
 import twin
-from ggufmake import files, paths
+from ggufmake import files, named_types, paths
 from ggufmake.llama import pin
 from ggufmake.llama.build import GGML_LIBRARY, Build
 from ggufmake.llama.ggml import Ggml
@@ -25,11 +27,15 @@ from ggufmake.llama.tree import PINNED
 from stock import THREADS, Stock
 from stopwatch import Cost, measure, time_until_logged
 
-MODELS = {"small": "HuggingFaceTB/SmolLM2-135M-Instruct", "large": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+MODELS = {
+    "small": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "large": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "six-layers": "./first-layers",  # of the large one
+    "pythia": "EleutherAI/pythia-160m",
+    "experts": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 LADDER = ["q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0"]
 OTHER_TYPES = ["q4_0", "q8_0", "iq4_xs", "iq3_s", "f16"]
-# A virtual machine can take ten times as long to touch fresh memory, which is much of our time. The median counts.
-REPEATS = 3
 SNAKEMAKE = ["snakemake", "--snakefile", paths.WORKFLOW / "Snakefile"]
 
 Row = tuple[str, Cost | None, Cost]
@@ -38,14 +44,22 @@ Row = tuple[str, Cost | None, Cost]
 class Bench:
     """One model in a work folder of its own. Each section yields rows: the work, stock's cost, and ours."""
 
-    def __init__(self, root: Path, size: str) -> None:
-        self.size, self.folder, self.stock = size, root / size, Stock(root / "stock")
+    def __init__(self, root: Path, stock: Stock, repeats: int, size: str) -> None:
+        self._repeats = repeats
+        self.size, self.folder, self.stock = size, root / size, stock
         self.base, self.scratch = self.folder / paths.BASE.format(model=size), self.folder / "stock.gguf"
-        self._stock_results: dict[str, tuple[Cost, str]] = {}
+        self._stock_results: dict[tuple[str, Path | None], tuple[Cost, str]] = {}
+        if size == "six-layers" and not (self.folder / MODELS[size]).exists():
+            first_layers.write(Bench(root, stock, repeats, "large").snapshot(), self.folder / MODELS[size], 6)
         self.configure()
 
-    def configure(self, **settings: object) -> None:
-        entry = {"source": MODELS[self.size], "calibration_tokens": 1024}
+    def snapshot(self) -> Path:
+        self.ggufmake(self.target(paths.SNAPSHOT))
+        return self.folder / files.read_json(self.folder / self.target(paths.SNAPSHOT))["folder"]
+
+    def configure(self, imatrix: bool = False, tokens: int = 1024, **settings: object) -> None:
+        self._imatrix = self.folder / self.target(paths.IMATRIX) if imatrix else None
+        entry = {"source": MODELS[self.size], "calibration_tokens": tokens} | ({"imatrix": True} if imatrix else {})
         defaults = {"models": {self.size: entry}, "quants": ["q4_k_m"], "evaluation": {"effort": 0.1}}
         files.write_json(self.folder / "config.yaml", defaults | settings)
 
@@ -56,27 +70,29 @@ class Bench:
         return pattern.format(model=self.size, quant=quant)
 
     def quantized(self, quants: list[str], program: list[str | Path] | None = None) -> Cost:
-        """From the unquantized file alone, with the page cache as warm as stock finds it."""
-        self.ggufmake(self.target(paths.BASE), paths.LLAMA_CPP.format(part="quantize"))
+        """From the unquantized file and any imatrix alone, with the page cache as warm as stock finds it."""
+        needed = [paths.BASE, paths.IMATRIX] if self._imatrix else [paths.BASE]
+        self.ggufmake(*map(self.target, needed), paths.LLAMA_CPP.format(part="quantize"))
+        files.sha256(self.base)
         targets, costs = [self.target(paths.QUANT, quant) for quant in quants], []
-        for _ in range(REPEATS):
+        for _ in range(self._repeats):
             for file in self.base.parent.glob(f"{self.size}-*"):
                 file.unlink()
             costs.append(measure([*(program or ["ggufmake"]), *targets], self.folder))
         print("  took", *(f"{cost.seconds:.1f}" for cost in costs), file=sys.stderr)
-        return sorted(costs, key=lambda cost: cost.seconds)[REPEATS // 2]
+        return sorted(costs, key=lambda cost: cost.seconds)[self._repeats // 2]
 
     def beside_stock(self, quants: list[str], program: list[str | Path] | None = None) -> tuple[Cost, Cost]:
         ours, theirs = self.quantized(quants, program), Cost()
         for quant in quants:
-            if quant not in self._stock_results:
-                cost = self.stock.quantize(self.base, self.scratch, quant)
-                self._stock_results[quant] = cost, files.sha256(self.scratch)
+            if (key := (quant, self._imatrix)) not in self._stock_results:
+                cost = self.stock.quantize(self.base, self.scratch, quant, self._imatrix)
+                self._stock_results[key] = cost, files.sha256(self.scratch)
                 self.scratch.unlink()
-            cost, expected = self._stock_results[quant]
+            cost, expected = self._stock_results[key]
             if files.sha256(self.folder / self.target(paths.QUANT, quant)) != expected:
                 sys.exit(f"{quant} differs from stock's bytes")
-            theirs = Cost(theirs.seconds + cost.seconds, max(theirs.memory, cost.memory))
+            theirs += cost
         return theirs, ours
 
     def convert(self) -> Iterator[Row]:
@@ -86,8 +102,7 @@ class Bench:
         with ThreadPoolExecutor() as pool:
             written = pool.submit(time_until_logged, log, "The weights are written.")
             ours = self.ggufmake(self.target(paths.BASE), "--forcerun", "convert")
-        snapshot = self.folder / files.read_json(self.folder / self.target(paths.SNAPSHOT))["folder"]
-        theirs = self.stock.convert(snapshot, self.scratch)
+        theirs = self.stock.convert(self.snapshot(), self.scratch)
         self.scratch.unlink()
         yield "convert: the job up to the logit check", theirs, Cost(written.result(), ours.memory)
         yield "convert: the whole command", theirs, ours
@@ -99,6 +114,36 @@ class Bench:
 
     def ladder(self) -> Iterator[Row]:
         yield "ten types", *self.beside_stock(LADDER)
+
+    def scaling(self) -> Iterator[Row]:
+        """Ours alone, on one core, two, four and so on."""
+        self.configure(imatrix=True)
+        for cores in sorted({min(2**power, int(THREADS)) for power in range(9)}):
+            program: list[str | Path] = ["ggufmake", "-j", str(cores)]
+            yield f"24 types with -j {cores}", None, self.quantized(named_types.SETS["full"], program)
+        self.configure()
+
+    def full(self) -> Iterator[Row]:
+        self.configure(imatrix=True)
+        yield "24 types from one imatrix", *self.beside_stock(named_types.SETS["full"])
+        self.configure()
+
+    def weighted(self) -> Iterator[Row]:
+        yield "q4_k_m", *self.beside_stock(["q4_k_m"])
+        self.configure(imatrix=True)
+        yield "q4_k_m with an imatrix", *self.beside_stock(["q4_k_m"])
+        self.configure()
+
+    def imatrix(self) -> Iterator[Row]:
+        """At the default length. Stock only reads the text, which ours has to write as well."""
+        self.configure(imatrix=True, tokens=16384)
+        self.ggufmake(self.target(paths.BASE), *(paths.LLAMA_CPP.format(part=part) for part in ("imatrix", "quantize")))
+        ours = self.ggufmake(self.target(paths.IMATRIX), "--forcerun", "corpus", "imatrix")
+        corpus = self.folder / self.target(paths.CORPUS)
+        theirs = self.stock.run("llama-imatrix", "-m", self.base, "-f", corpus, "-o", self.scratch, "--parse-special")
+        self.scratch.unlink()
+        yield "the default imatrix with its text", theirs, ours
+        self.configure()
 
     def types(self) -> Iterator[Row]:
         """The types that gain least, beside the same command with the encoders off."""
@@ -122,17 +167,12 @@ class Bench:
         text = self.folder / "text.txt"
         shutil.copyfile(PINNED.folder / "docs" / "build.md", text)
         self.configure(evaluation={"effort": 0.25, "texts": {"text": str(text)}})
-        parts = [paths.LLAMA_CPP.format(part=part) for part in ("imatrix", "bench")]
-        self.ggufmake(self.target(paths.SUMMARY), *parts)
-        for folder in ("imatrix", "evaluation"):
-            shutil.rmtree(self.folder / paths.ROOT / folder, ignore_errors=True)
-        file, corpus = (self.folder / self.target(pattern) for pattern in (paths.QUANT, paths.CORPUS))
-        yield "corpus of 1024 tokens", None, self.ggufmake(self.target(paths.CORPUS))
-        theirs = self.stock.run("llama-imatrix", "-m", self.base, "-f", corpus, "-o", self.scratch, "--parse-special")
-        yield "its imatrix", theirs, self.ggufmake(self.target(paths.IMATRIX))
+        self.ggufmake(self.target(paths.SUMMARY), paths.LLAMA_CPP.format(part="bench"))
+        shutil.rmtree(self.folder / paths.ROOT / "evaluation", ignore_errors=True)
+        file = self.folder / self.target(paths.QUANT)
         logits = ["--kl-divergence-base", self.scratch, "--chunks", "2"]
         theirs = self.stock.run("llama-perplexity", "-m", self.base, "-f", text, *logits)
-        theirs.seconds += self.stock.run("llama-perplexity", "-m", file, "--kl-divergence", *logits).seconds
+        theirs += self.stock.run("llama-perplexity", "-m", file, "--kl-divergence", *logits)
         self.scratch.unlink()
         yield "reference and KL on 1024 tokens", theirs, self.ggufmake(self.target(paths.EVALUATION))
         theirs = self.stock.run("llama-bench", "-m", file, "-p", "128", "-n", "32", "-r", "3")
@@ -173,7 +213,11 @@ def dry_run(root: Path) -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir=root) as scratch:
         models = {f"model-{number}": f"owner/model-{number}" for number in range(50)}
         Path(scratch, "config.yaml").write_text(json.dumps({"models": models, "quants": LADDER}))
-        yield "dry run of 50 models by 10 types", None, measure(["ggufmake", "--dry-run"], Path(scratch))
+        yield (
+            "dry run of 50 models by 10 types",
+            None,
+            measure(["ggufmake", "--dry-run"], Path(scratch), HF_HUB_OFFLINE="1"),
+        )
 
 
 def race_encoders(bench: Bench) -> None:
@@ -185,38 +229,44 @@ def race_encoders(bench: Bench) -> None:
 
 
 def main() -> None:
-    per_model = ["convert", "quantize", "ladder", "types", "inspect", "measuring", "shipping"]
+    plain = ["convert", "quantize", "ladder", "types", "imatrix", "inspect", "measuring", "shipping"]
+    per_model = dict.fromkeys(plain, ("small", "large"))
+    per_model |= {"full": ("pythia", "six-layers"), "scaling": ("six-layers",), "weighted": ("experts",)}
     once = {"build": cold_build, "dry-run": dry_run}
     parser = argparse.ArgumentParser(description=__doc__)
     usual = [*once, "encoders", *per_model]
     parser.add_argument("sections", nargs="*", help=f"by default {', '.join(usual)}; twin needs 45 GB more")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="it needs 25 GB")
+    parser.add_argument("--models", nargs="+", choices=MODELS, help="by default, those that suit each section")
+    # A virtual machine can take ten times as long to touch fresh memory, which is much of our time.
+    parser.add_argument("--repeats", type=int, default=3, help="of our quantizing; the median counts")
+    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="it needs 40 GB")
     options = parser.parse_args()
     os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     root, table = options.folder.absolute(), []
     root.mkdir(exist_ok=True)
-    benches = [Bench(root, size) for size in options.models]
+    bench = cache(partial(Bench, root, Stock(root / "stock"), options.repeats))
 
     def record(model: str, rows: Iterator[Row]) -> None:
         for work, theirs, ours in rows:
             ratio = f"{theirs.seconds / ours.seconds:.1f}x" if theirs else ""
-            table.append([model, work, str(theirs or ""), str(ours), ratio])
+            by_cpu = f"{theirs.cpu / ours.cpu:.1f}x" if theirs and ours.cpu else ""
+            table.append([model, work, str(theirs or ""), str(ours), ratio, by_cpu])
             print(*table[-1], sep=" | ", file=sys.stderr, flush=True)
 
     for section in options.sections or usual:
         if section in once:
             record("", once[section](root))
         elif section == "encoders":
-            race_encoders(benches[-1])
+            race_encoders(bench((options.models or ["large"])[-1]))
         elif section == "twin":
             print(twin.table(root), flush=True)
         elif section in per_model:
-            for bench in benches:
-                record(bench.size, getattr(bench, section)())
+            for size in options.models or per_model[section]:
+                record(size, getattr(bench(size), section)())
         else:
             parser.error(f"there is no section {section}")
-    print(f"\nOn {THREADS} cores:\n\n{tabulate(table, ['model', 'work', 'stock', 'ggufmake', 'ratio'], 'github')}")
+    headers = ["model", "work", "stock", "ggufmake", "ratio", "ratio of CPU time"]
+    print(f"\nOn {THREADS} cores:\n\n{tabulate(table, headers, 'github')}")
 
 
 if __name__ == "__main__":

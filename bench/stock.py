@@ -21,9 +21,7 @@ class Stock:
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir(parents=True)
         configuring = measure(["cmake", "-S", PINNED.folder, "-B", ".", "-GNinja", *OPTIONS], self._folder)
-        cost = self._compile("llama-quantize")
-        cost.seconds += configuring.seconds
-        return cost
+        return configuring + self._compile("llama-quantize")
 
     def _compile(self, target: str) -> Cost:
         return measure(["cmake", "--build", ".", "-j", THREADS, "--target", target], self._folder)
@@ -42,5 +40,6 @@ class Stock:
         script = PINNED.folder / "convert_hf_to_gguf.py"
         return measure([sys.executable, script, snapshot, "--outtype", "bf16", "--outfile", target], target.parent)
 
-    def quantize(self, source: Path, target: Path, quant: str) -> Cost:
-        return measure([self.program("llama-quantize"), source, target, quant, THREADS], target.parent)
+    def quantize(self, source: Path, target: Path, quant: str, imatrix: Path | None = None) -> Cost:
+        options = ["--imatrix", imatrix] if imatrix else []
+        return measure([self.program("llama-quantize"), *options, source, target, quant, THREADS], target.parent)

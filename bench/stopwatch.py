@@ -19,9 +19,18 @@ class Cost:
     seconds: float = 0.0
     memory: int = 0  # without mapped files, which the kernel can drop at any time
     disk: int = 0
+    cpu: float = 0.0  # seconds, which other load on the machine changes far less
 
     def __str__(self) -> str:
-        return f"{self.seconds:.1f} s, {self.memory / 1e9:.2f} GB"
+        return f"{self.seconds:.1f} s, {self.cpu:.1f} s of CPU, {self.memory / 1e9:.2f} GB"
+
+    def __add__(self, later: "Cost") -> "Cost":
+        peaks = max(self.memory, later.memory), max(self.disk, later.disk)
+        return Cost(self.seconds + later.seconds, *peaks, self.cpu + later.cpu)
+
+
+def _cpu_of_children() -> float:
+    return os.times().children_user + os.times().children_system
 
 
 def _own_memory(process: psutil.Process) -> int:
@@ -42,11 +51,11 @@ def measure(command: list[str | Path], folder: Path, **environment: str) -> Cost
             cost.disk = max(cost.disk, shutil.disk_usage(folder).used - used)
 
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        started = time.perf_counter()
+        started, spent = time.perf_counter(), _cpu_of_children()
         process = psutil.Popen(command, cwd=folder, env=os.environ | environment, stdout=log, stderr=subprocess.STDOUT)
         threading.Thread(target=watch, args=(process,), daemon=True).start()
         status = process.communicate() and process.returncode
-        cost.seconds = time.perf_counter() - started
+        cost.seconds, cost.cpu = time.perf_counter() - started, _cpu_of_children() - spent
         finished.set()
         if status:
             log.seek(0)
