@@ -52,7 +52,7 @@ rule corpus:
 
 
 rule imatrix:
-    """Measure which weights matter, with llama-imatrix."""
+    """Measure which weights matter."""
     input:
         llama_cpp_parts("library", "quantize", "imatrix"),
         base=paths.BASE,

@@ -1,14 +1,19 @@
+import itertools
 import json
 import shutil
 import subprocess
 import tracemalloc
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import gguf_variants
 import tiny_models
 from ggufmake import files
 from ggufmake.errors import UserError
+from ggufmake.llama import activations, calibrator, imatrix_file
+from ggufmake.llama.activations import CollectingModel
 from ggufmake.llama.batches import BatchedModel
 from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model
@@ -68,6 +73,13 @@ def test_asking_for_the_imatrix_everywhere_reuses_the_one_there_is(calibrated, t
     assert work.stale(PLAIN) == {"corpus", "imatrix", "quantize"}
 
 
+def test_the_gathered_statistics_are_still_ours_once_the_records_are_lost(calibrated, tmp_path):
+    work = calibrated.copy(tmp_path / "work")
+    shutil.rmtree(work / "models/records")
+    work.configure_model(calibration_tokens=512)
+    assert "corpus" in work.ran(CORPUS)
+
+
 def test_a_kept_copy_of_the_imatrix_gives_the_same_bytes(calibrated, built, tmp_path):
     built.configure_model(imatrix=shutil.copy(calibrated / IMATRIX, tmp_path))
     supplied = "models/imatrix/tiny.supplied.json"
@@ -85,23 +97,68 @@ def test_the_corpus_is_seeded_varied_and_goes_through_the_chat_template(calibrat
     assert not set(openings.CALIBRATION.texts) & set(openings.EVALUATION.texts)
 
 
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_what_is_gathered_while_a_model_reads_is_what_llama_imatrix_measures(calibrated, build, tmp_path, has_experts):
+    base = calibrated / BASE
+    if has_experts:
+        base = gguf_variants.mixture_with_an_idle_expert(base, tmp_path / "mixture.gguf")
+    text, theirs, ours = tmp_path / "text.txt", tmp_path / "theirs.gguf", tmp_path / "ours.gguf"
+    text.write_text(tiny_models.words()[:600])
+    with CollectingModel(build, base) as model:
+        tokens = model.tokenize(text.read_text())
+        chunks = [tokens[:40], tokens[40:80]]
+        model.write_in_step(itertools.cycle(chunks), 2, 1, 256, 2, 0, "")
+        activations.write_imatrix(build, model.collector.tensors(), text.name, 80, ours)
+    command = [build.bin("imatrix") / "llama-imatrix", "-m", base, "-f", text, "-o", theirs, "--parse-special"]
+    subprocess.run([*command, "-c", "40", "-b", "40", "--chunks", "2", "-t", "1"], check=True, capture_output=True)
+    expected, found = (imatrix_file.means(path, build) for path in (theirs, ours))
+    assert found.keys() == expected.keys()
+    for name, means in expected.items():
+        np.testing.assert_allclose(found[name], means, rtol=0.02, err_msg=name)
+
+
+def test_llama_imatrix_runs_only_where_nothing_was_gathered_for_this_text(calibrated, build, tmp_path, monkeypatch):
+    text, output, runs = tmp_path / "tiny.corpus.txt", tmp_path / "imatrix.gguf", []
+    kept = shutil.copy((calibrated / CORPUS).with_suffix(".npz"), tmp_path)
+    monkeypatch.setattr(calibrator, "calibrate", lambda *given: runs.append(given))
+
+    def is_run():
+        runs.clear()
+        imatrix.run(calibrated / BASE, text, build, output, tmp_path / "record.json")
+        return bool(runs)
+
+    shutil.copy(calibrated / CORPUS, text)
+    assert not is_run() and files.sha256(output) == files.sha256(calibrated / IMATRIX)
+    text.write_text("Another text.")
+    assert is_run()
+    shutil.copy(calibrated / CORPUS, text)
+    with Path(kept).open("r+b") as file:
+        file.seek(500)
+        file.write(b"damage")
+    assert is_run()
+
+
 def test_passages_written_side_by_side_are_those_written_alone(calibrated, build):
     with BatchedModel(build, calibrated / BASE) as model:
         starts = [model.tokenize(text) for text in openings.CALIBRATION.texts]
         together, alone = (model.write(starts, 48, 8, 256, sequences, 1, "") for sequences in (4, 1))
         other_seed = model.write(starts, 48, 8, 256, 4, 2, "")
     assert len(together) == 6 and together == alone != other_seed
+    with CollectingModel(build, calibrated / BASE) as model:
+        in_step = model.write_in_step(itertools.cycle(starts), 400, 8, 256, 4, 1, "")
+    assert in_step[:6] == alone
 
 
-def test_a_model_that_stops_early_or_has_a_short_context_still_writes_enough(calibrated, build, tmp_path):
+@pytest.mark.parametrize("write", [self_sample.write, self_sample.write_in_step])
+def test_a_model_that_stops_early_or_has_a_short_context_still_writes_enough(calibrated, build, tmp_path, write):
     def eager_to_stop(name, values):
         if name == "output.weight":
             values[2] = 8 * values[500]
         return {name: values}
 
     path = gguf_variants.rewrite(calibrated / BASE, tmp_path / "m.gguf", {"llama.context_length": 32}, eager_to_stop)
-    with BatchedModel(build, path) as model:
-        written = self_sample.write(build, path, model, openings.CALIBRATION, 512, "")
+    with (BatchedModel if write is self_sample.write else CollectingModel)(build, path) as model:
+        written = write(build, path, model, openings.CALIBRATION, 512, "")
     assert 512 <= sum(len(passage.targets) for passage in written) < 512 + self_sample.MOST_AT_ONCE
     assert max(len(passage.tokens) for passage in written) <= 32
     assert any(passage.targets[-1] == 2 for passage in written)

@@ -1,6 +1,7 @@
 import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import gguf
 import numpy as np
@@ -36,9 +37,9 @@ def ours(built, monkeypatch):
     for path in (built / "models/gguf").glob("tiny-*"):
         path.unlink()
 
-    def make(quant, imatrix=None, fast=True, variant=None):
+    def make(quant, imatrix=None, fast=True, in_turn=True, variant=None):
         output = built / f"models/gguf/tiny-{quant}.gguf"
-        quantize.run(built / BASE, quant, [], str(imatrix or ""), fast, True, Build(threads=2), output, variant)
+        quantize.run(built / BASE, quant, [], str(imatrix or ""), fast, in_turn, Build(threads=2), output, variant)
         record = files.read_json(output.with_suffix(".json"))
         assert record["sha256"] == files.sha256(output)
         return record
@@ -131,6 +132,17 @@ def test_a_variant_is_rebuilt_from_its_manifest_and_goes_stale_with_its_definiti
     assert built.stale(target) == {"quantize"}
     shutil.rmtree(built / "models/records")
     assert "quantize" in built.stale(target)
+
+
+def test_so_do_cluster_jobs_of_one_main_type_that_start_together(built, ours, stock, monkeypatch):
+    (built / paths.SCRATCH / "job").mkdir(parents=True)
+    monkeypatch.setattr("tempfile.tempdir", str(built / paths.SCRATCH / "job"))
+    quants = ["q5_k_s", "q5_k_m"]
+    with ThreadPoolExecutor() as pool:
+        records = list(pool.map(lambda quant: ours(quant, in_turn=False), quants))
+    distinct = {item for record in records for item in record["tensors"].items() if "_K" in item[1]}
+    assert sum(record["work"]["encoded"] for record in records) == len(distinct)
+    assert [record["sha256"] for record in records] == list(map(stock, quants))
 
 
 def vouch_for_the_base(work):

@@ -1,4 +1,7 @@
-"""Writes GGUF headers through ggml's own calls, so that they have the bytes that llama-quantize would give them."""
+"""Gives the metadata of a file of ours another table of tensors.
+
+ggml does it, since a set of types needs it twice for each, and `gguf_metadata` is many times slower on a vocabulary.
+"""
 
 import ctypes
 import os
@@ -8,8 +11,6 @@ from pathlib import Path
 from ggufmake.llama.build import Build
 from ggufmake.llama.ggml import Ggml
 from ggufmake.llama.gguf_file import TensorEntry
-
-ALIGNMENT = 32  # of each tensor, in all that llama-quantize writes
 
 
 class Metadata:

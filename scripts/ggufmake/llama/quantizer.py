@@ -12,7 +12,8 @@ from pathlib import Path
 from ggufmake.errors import UserError
 from ggufmake.llama.build import GGML_LIBRARY, Build
 from ggufmake.llama.gguf_file import GgufFile
-from ggufmake.llama.gguf_header import ALIGNMENT, Metadata
+from ggufmake.llama.gguf_header import Metadata
+from ggufmake.llama.whole_gguf import ALIGNMENT
 from ggufmake.manifest import VariantSettings
 
 TENSOR = re.compile(r"^\[ *\d+/ *\d+\] (\S+) +- \[.*?\], type = +(\w+), size = .*?(?:\((\w+)\))?$", re.MULTILINE)

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from ggufmake import console, files, manifest, paths
-from ggufmake.llama import calibrator
+from ggufmake.llama import activations, calibrator
 from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model
 from ggufmake.measurements import Corpus, ImatrixReport
-from ggufmake.stages.imatrix import coverage
+from ggufmake.stages.imatrix import coverage, gathered
 
 SHOWN_GAPS = 5
 
@@ -24,11 +24,14 @@ def _record(build: Build, base: Path, imatrix: Path, corpus: Corpus | None, path
 
 
 def run(base: Path, corpus: Path, build: Build, output: Path, record: Path) -> None:
-    """Run llama-imatrix over the corpus."""
-    manifest.read(base)
+    """Take what was gathered while the model wrote the corpus, or else run llama-imatrix over it."""
+    origin = manifest.read(base)
     with Model(build, base, simulated=True) as model:
         tokens, context, embeds = len(model.tokenize(corpus.read_bytes().decode())), model.context_length, model.embeds
-    calibrator.calibrate(build, base, corpus, tokens, context, embeds, output)
+    if tensors := gathered.load(corpus, origin["sha256"]):
+        activations.write_imatrix(build, tensors, corpus.name, tokens, output)
+    else:
+        calibrator.calibrate(build, base, corpus, tokens, context, embeds, output)
     source: Corpus = {"file": corpus.name, "sha256": files.sha256(corpus), "tokens": tokens}
     files.write_json(record, _record(build, base, output, source, record))
 

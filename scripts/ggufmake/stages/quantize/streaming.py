@@ -18,7 +18,7 @@ import xxhash
 
 from ggufmake import console
 from ggufmake.llama.gguf_file import TensorEntry
-from ggufmake.llama.gguf_header import ALIGNMENT
+from ggufmake.llama.whole_gguf import ALIGNMENT
 from ggufmake.stages.quantize import sharing
 from ggufmake.stages.quantize.supply import COPIED, ENCODED, REUSED, Bytes, Rows, Supply
 

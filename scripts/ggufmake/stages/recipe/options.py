@@ -9,8 +9,8 @@ from ggufmake.llama import forecast
 from ggufmake.llama.build import Build
 from ggufmake.llama.ggml import Ggml
 from ggufmake.llama.gguf_file import EMBEDDING, OUTPUT, GgufFile
-from ggufmake.llama.gguf_header import ALIGNMENT
 from ggufmake.llama.quantizer import Quantizer, pinned_types
+from ggufmake.llama.whole_gguf import ALIGNMENT
 from ggufmake.manifest import RecipeSettings
 from ggufmake.stages.recipe import grid, speed
 
