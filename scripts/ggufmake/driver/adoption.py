@@ -77,6 +77,11 @@ def claim(step: Step) -> Record | None:
             ours = [first, *ours] if any(path.suffix == ".json" for path in ours) else []
         else:
             ours = [path for path in map(Path, step.outputs) if path.is_file() and _is_ours(step, path)]
+        if step.rule == "corpus" and ours:
+            from ggufmake.stages.imatrix import gathered
+
+            if gathered.load(first, _json(paths.BASE_MANIFEST, step.model).get("sha256", "")):
+                ours.append(gathered.place(first))
         outputs |= {str(path): Made.of(path) for path in ours}
         model = _json(step.manifest).get("model", step.model) if step.manifest else step.model
         return Record(step.rule, model, outputs, None, adopted=True) if ours else None

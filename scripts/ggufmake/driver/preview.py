@@ -55,6 +55,9 @@ def _seconds(config: RunConfig, step: Step, model: disk.FileSizes | None, cores:
     scale = config.evaluation.effort if step.rule in SCALED_BY_EFFORT else 1
     if step.rule in SCALED_BY_TOKENS:
         scale = config.models[step.model].calibration_tokens / USUAL_TOKENS
+    # The model runs once: to write its corpus, which gathers the imatrix too, or else over the user's text.
+    if step.rule == ("corpus" if config.models[step.model].calibration_text else "imatrix"):
+        return BOOKKEEPING[0]
     return once + scale * per_gigabyte * model.weights / 1e9 / cores
 
 
