@@ -112,10 +112,11 @@ def test_nor_is_a_change_to_a_text_or_a_source(upgraded):
 
 
 def test_what_comes_from_running_the_model_has_the_releases_bytes(upgraded):
+    """But for a corpus that the model writes anew, which it now does in another order."""
     patterns = ("gguf/*.gguf", "imatrix/*", "recipes/*", "evaluation/*/*/*")
     before = [upgraded.dates(f"models/{pattern}") for pattern in patterns]
     upgraded.make("clean")
-    assert upgraded.ran(REPORT, "--forcerun", "corpus", "passages", "reference", "score", *COSTLY) >= {"tune"}
+    assert upgraded.ran(REPORT, "--forcerun", "passages", "reference", "score", *COSTLY) >= {"tune"}
     assert [upgraded.dates(f"models/{pattern}") for pattern in patterns] == before
 
 

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from functools import cache
 
-from ggufmake.config import KnownTypes
 from ggufmake.llama import pin
 from ggufmake.llama.tree import Tree
+from ggufmake.named_types import KnownTypes
 
 LINE_COMMENT = re.compile(r"^\s*//.*\n", re.MULTILINE)
 FILE_TYPE = re.compile(r'\{\s*"(\w+)"\s*,\s*(LLAMA_FTYPE_\w+)\s*,')

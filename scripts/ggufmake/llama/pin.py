@@ -7,8 +7,8 @@ import tarfile
 from pathlib import Path
 
 from ggufmake import console, files, paths
-from ggufmake.config import KnownTypes
 from ggufmake.errors import UserError
+from ggufmake.named_types import KnownTypes
 
 # This source package holds the whole llama.cpp tree, its converter, and the bindings that match its library.
 PACKAGE = "llama-cpp-python"
