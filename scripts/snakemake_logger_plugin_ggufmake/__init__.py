@@ -82,8 +82,8 @@ class LogHandler(LogHandlerBase):
 
         is_ours = JOB_RUNNER in (record.shellcmd or "")
         if step := self._display.end(record.jobid):
-            # A cluster's message says whether it was out of memory or of time.
-            detail = " ".join((record.rule_msg or "").split())
+            # The first sentence of a cluster's message says whether it was out of memory or of time.
+            detail = " ".join((record.rule_msg or "").split()).partition(". ")[0]
             was_stopped = is_ours and not detail and job.cause_in(Path(record.log[0])) == job.WAS_STOPPED
             self._display.note("stopped" if was_stopped else "failed", step.title, detail or console.duration(step.age))
         if not is_ours:
