@@ -84,3 +84,27 @@ def test_a_model_name_does_not_change_the_tokenizer(tmp_path):
         assert model.tokenize("<|a|>\nHi") == model.tokenize("<|a|>Hi")
     with stages.build(families.save(tmp_path / "other"), name="Phi-3-distilled").loaded() as model:
         assert model.tokenize("<|im_end|>\nHi") != model.tokenize("<|im_end|>Hi")
+
+
+MAMBA = {"head_dim": 16, "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "shared_intermediate_size": 96}
+NEMOTRON = {"head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 1}
+LINEAR = {
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+NEWER = {
+    "Ministral3ForCausalLM": {"head_dim": 16},
+    "GraniteMoeHybridForCausalLM": MAMBA | {"layer_types": ["mamba", "attention"] * 2, "num_local_experts": 4},
+    "NemotronHForCausalLM": NEMOTRON | {"hybrid_override_pattern": "M*M-"},
+    "Qwen3_5ForCausalLM": LINEAR | {"head_dim": 256},
+    "Llama4ForCausalLM": {"head_dim": 16, "intermediate_size_mlp": 96, "max_position_embeddings": 16384},
+    "Cohere2ForCausalLM": {"sliding_window": 128},
+}
+
+
+@pytest.mark.parametrize("name", NEWER)
+def test_a_family_that_the_converter_misreads_as_transformers_5_saves_it(name, tmp_path):
+    source = families.save(tmp_path / "source", name, num_hidden_layers=4, **NEWER[name])
+    assert_same_logits(stages.build(source), source)

@@ -67,8 +67,14 @@ class Conversion:
         architecture = base.get_model_architecture(hparams, base.ModelType.TEXT)
         family = importlib.import_module("conversion").get_model_class(architecture)
         converter_overrides.supply_weights(base, self._exchange)
-        ours = converter_overrides.specialised(family, self._gguf, self._exchange)
-        model = ours(view, file_type, view / "unused.gguf", hparams=hparams, model_name=self._name)
+
+        def instance(family: Any) -> Any:
+            ours = converter_overrides.specialised(family, self._gguf, self._exchange)
+            return ours(view, file_type, view / "unused.gguf", hparams=copy.deepcopy(hparams), model_name=self._name)
+
+        model = instance(family)
+        if inner := getattr(model, "impl", None):  # some classes only choose another, which then does the work
+            model = instance(type(inner))
         model.prepare_tensors()
         model.prepare_metadata(vocab_only=False)
         converter_settings.complete_parameters(model)

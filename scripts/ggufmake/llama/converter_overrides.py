@@ -75,6 +75,9 @@ def specialised(family: Any, gguf: Any, exchange: Exchange) -> Any:
     class Specialised(family):
         model_arch = family.model_arch
         ftype: Any
+        # Qwen's classes count on MTP layers, which a fine-tune usually drops.
+        if hasattr(family, "opt_num_mtp_layers") and not any("mtp." in name for name in exchange.weights):
+            no_mtp = True
 
         def modify_tensors(self, data: Any, name: str, block: int | None) -> Iterator[tuple[str, Any]]:
             try:

@@ -4,6 +4,18 @@ from typing import Any
 
 # GGUF's pooling type for a model that scores a pair of texts.
 RANK_POOLING = 4
+MAMBA_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
+NEMOTRON_LAYERS = {"mamba": "M", "attention": "*", "mlp": "-", "moe": "E"}
+
+
+def _with_older_layer_types(config: dict[str, Any]) -> None:
+    """transformers 5 renames the layers of Mamba hybrids, and gives Nemotron's experts defaults even if it has none."""
+    if config.get("model_type") == "granitemoehybrid" and config.get("layer_types"):
+        config["layer_types"] = [MAMBA_LAYERS.get(kind, kind) for kind in config["layer_types"]]
+    if config.get("model_type") == "nemotron_h" and (kinds := config.get("layers_block_type")):
+        config["hybrid_override_pattern"] = "".join(NEMOTRON_LAYERS[MAMBA_LAYERS.get(kind, kind)] for kind in kinds)
+        for key in () if "moe" in kinds else ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"):
+            config.pop(key, None)
 
 
 def in_both_spellings(hparams: dict[str, Any]) -> dict[str, Any]:
@@ -14,6 +26,9 @@ def in_both_spellings(hparams: dict[str, Any]) -> dict[str, Any]:
         for old, new in (aliases | {"partial_rotary_factor": "partial_rotary_factor"}).items():
             if config.get(old) is None and rope.get(new) is not None:
                 config[old] = rope[new]
+        _with_older_layer_types(config)
+        if config.get("model_type") == "cohere2":  # its rope always turns the whole of a head
+            config.setdefault("rotary_pct", 1.0)
     if "n_positions" in hparams:  # GPT-2's n_ctx is an older name, which transformers no longer reads or writes
         hparams["n_ctx"] = hparams["n_positions"]
     return hparams

@@ -46,6 +46,10 @@ def run(
         print("The weights are written.", flush=True)
         with manifest.sealing(file) as sha256, Model(build, file) as model:
             found = Check(count=count, corrections=loaded.torch_model.corrections, left_out=conversion.dropped)
+            for sense in (sense for sense in ("vision", "audio") if source.json("config.json").get(f"{sense}_config")):
+                found.setdefault("limits", []).append(
+                    f"the source's {sense} part is left out, so this file takes only text"
+                )
             outcomes.run("tensors", lambda: found)  # any fault in them has raised by now
             for check in suite.on_weights(build, file, model, planned.expected):
                 outcomes.run(*check)

@@ -57,7 +57,7 @@ def plan(
 
     family = abilities.family(build.tree, architecture := conversion.architecture)
     attention.settle_windows(conversion, family, loaded.torch_model)
-    lost_rope_setting = attention.settle_rope(conversion, family, loaded.torch_model)
+    lost_rope = attention.settle_rope(conversion, family, loaded.torch_model)
     routing.settle(conversion)
     head.settle(conversion, family, loaded.weights)
     if not settings.get("anonymous"):
@@ -88,6 +88,6 @@ def plan(
         ending_tokens=ending,
         # llama.cpp reads Phi-3's window, and then turns it off.
         has_windows=bool(conversion.get(f"{architecture}.attention.sliding_window")) and architecture != "phi3",
-        lost_rope_setting=lost_rope_setting,
+        lost_rope=lost_rope,
     )
     return PlannedFile(conversion, metadata, loaded, expected)

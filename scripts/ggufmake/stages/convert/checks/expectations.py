@@ -1,10 +1,19 @@
 """All that the checks hold a file to."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ggufmake.source.vocabulary import Vocabulary
 from ggufmake.stages.convert.checks.reference import Reference
 from ggufmake.stages.convert.checks.token_ids import Comparison
+
+
+@dataclass(frozen=True)
+class LostRope:
+    """A setting that no file of a family can carry, and the rope that llama.cpp applies for want of it."""
+
+    setting: str
+    applied: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -22,4 +31,4 @@ class Expectations:
     control_tokens: set[int]
     ending_tokens: set[int]
     has_windows: bool
-    lost_rope_setting: str | None
+    lost_rope: LostRope | None

@@ -141,22 +141,24 @@ def _agreeing_length(build: Build, file: Path, model: Model, expected: Expectati
 
 def check(build: Build, file: Path, model: Model, expected: Expectations) -> Check:
     probe, limits = Probe(expected), _limits(expected)
-    reach, lost = probe.reach, expected.lost_rope_setting
+    reach, lost = probe.reach, expected.lost_rope
     try:
         found = probe.agreement(build, file, model)
     except NotRun as reason:
         reach, lost = min(reach, WHOLE_TEXT_TOKENS), None
         found = _on_a_whole_text(model, expected, reach)
         limits.append(f"the logits were compared only as far as token {reach}: {reason}")
-    if not found.holds and not lost:
+    if lost and not found.holds:
+        limits.append(
+            f"llama.cpp cannot apply {lost.setting} to this architecture, so it differs after about "
+            f"{_agreeing_length(build, file, model, expected, reach)} tokens (by {found.difference:.0%} at {reach})"
+        )
+        with expected.reference.with_rope(lost.applied):  # that must explain all of the difference
+            found = probe.agreement(build, file, model)
+    if not found.holds:
         raise Failure(
             f"Around position {reach}, llama.cpp's logits differ from transformers' {found}.",
             "llama.cpp does not apply config.json's rope or sliding-window settings to this architecture. "
             "Short texts are hardly affected.",
-        )
-    if not found.holds:
-        limits.append(
-            f"llama.cpp cannot apply {lost} to this architecture, so it differs after about "
-            f"{_agreeing_length(build, file, model, expected, reach)} tokens (by {found.difference:.0%} at {reach})"
         )
     return Check(tokens=reach) | found.figures | {"limits": limits}

@@ -1,5 +1,6 @@
 """What the source computes, in float32. Its weights keep their own precision, and are widened a few rows at a time."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -18,6 +19,7 @@ class Reference:
 
     def __init__(self, source: TorchModel, own_code: Callable[[], Any] | None = None) -> None:
         self.source, self._own_code = source, own_code
+        self._other_rope: dict[str, Any] | None = None
         self.remembered: dict[str, NDArray[np.float32]] = {}
 
     @property
@@ -36,6 +38,18 @@ class Reference:
     def config(self) -> Any:
         return self.model.config.get_text_config()
 
+    @contextmanager
+    def with_rope(self, parameters: dict[str, Any]) -> Iterator[None]:
+        """Meanwhile the layers that see the whole text have this rope."""
+        rotary, config = self.source.rotary, copy.deepcopy(self.config)
+        is_per_layer = "full_attention" in config.rope_parameters
+        config.rope_parameters = config.rope_parameters | {"full_attention": parameters} if is_per_layer else parameters
+        own, rotary.forward, self._other_rope = rotary.forward, type(rotary)(config).forward, parameters
+        try:
+            yield
+        finally:
+            rotary.forward, self._other_rope = own, None
+
     def logits_at(
         self, tokens: list[int], positions: list[int], sees: dict[str, torch.Tensor], rounded: bool = False
     ) -> NDArray[np.float32]:
@@ -43,24 +57,36 @@ class Reference:
         masks = {kind: torch.where(seen, 0, torch.finfo(torch.float32).min)[None, None] for kind, seen in sees.items()}
         mask = masks if len(masks) > 1 else next(iter(masks.values()))
         given = {"position_ids": torch.tensor([positions]), "attention_mask": mask, "use_cache": False}
-        return self._run((tokens, positions), rounded, lambda: self.model(torch.tensor([tokens]), **given).logits)
+        with _temperature_by_position(self.model, positions):
+            return self._run((tokens, positions), rounded, lambda: self.model(torch.tensor([tokens]), **given).logits)
 
     def outputs(self, tokens: Sequence[int], embeds: bool, rounded: bool = False) -> NDArray[np.float32]:
         def forward() -> torch.Tensor:
             ids, model = torch.tensor([tokens]), self.model
             if embeds:
                 return model.base_model(ids).last_hidden_state
-            if model is model.base_model:  # saved without its head, which llama.cpp takes to be tied
+            if model.get_output_embeddings() is None:  # saved without its head, which llama.cpp takes to be tied
                 return _linear(model.get_input_embeddings(), model(ids).last_hidden_state)
             return model(ids, use_cache=False).logits
 
         return self._run((tokens, embeds), rounded, forward)
 
     def _run(self, inputs: object, rounded: bool, forward: Callable[[], torch.Tensor]) -> NDArray[np.float32]:
-        if (key := repr((inputs, rounded))) not in self.remembered:
+        if (key := repr((inputs, rounded, self._other_rope))) not in self.remembered:
             with torch.no_grad(), _rounding(self.model, rounded):
                 self.remembered[key] = forward()[0].float().numpy()
         return self.remembered[key]
+
+
+@contextmanager
+def _temperature_by_position(model: Any, positions: list[int]) -> Iterator[None]:
+    """Llama 4 sharpens its attention as a text grows, and transformers takes that from the count of tokens."""
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if getattr(layer, "attn_temperature_tuning", False) and not layer.use_rope:
+                scales = 1 + layer.attn_scale * ((torch.tensor(positions) + 1) // layer.floor_scale).log1p()[:, None]
+                hooks.enter_context(layer.q_proj.register_forward_hook(lambda _, __, out, scales=scales: out * scales))
+        yield
 
 
 @contextmanager

@@ -27,7 +27,8 @@ def on_text(build: Build, model: Model, expected: Expectations, results: dict[st
 
 
 def on_weights(build: Build, file: Path, model: Model, expected: Expectations) -> Checks:
-    yield "logits", lambda: logits.check(model, expected.reference, expected.vocabulary, expected.lost_rope_setting)
+    lost = expected.lost_rope.setting if expected.lost_rope else None
+    yield "logits", lambda: logits.check(model, expected.reference, expected.vocabulary, lost)
     if not model.embeds and positions.applies_to(expected):
         yield "positions", lambda: positions.check(build, file, model, expected)
     if expected.is_reranker:

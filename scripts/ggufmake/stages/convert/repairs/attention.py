@@ -9,6 +9,7 @@ from ggufmake.llama.abilities import Family
 from ggufmake.llama.converter import Conversion
 from ggufmake.llama.gguf_file import LONG_ROPE, ROPE_FACTORS, SHORT_ROPE
 from ggufmake.source.torch_model import TorchModel
+from ggufmake.stages.convert.checks.expectations import LostRope
 
 # llama.cpp's YaRN has these fixed for most families, whatever the file says.
 USUAL_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
@@ -26,7 +27,7 @@ def settle_windows(conversion: Conversion, family: Family, source: TorchModel) -
         conversion.set(key, wanted)
 
 
-def settle_rope(conversion: Conversion, family: Family, source: TorchModel) -> str | None:
+def settle_rope(conversion: Conversion, family: Family, source: TorchModel) -> LostRope | None:
     """Any fixed rope is a factor on each frequency and one on the attention, which some families can take as such.
 
     Returns the setting that no file of this family can carry, if there is one.
@@ -60,9 +61,9 @@ def settle_rope(conversion: Conversion, family: Family, source: TorchModel) -> s
         conversion.set(prefix + "scaling.attn_factor", attention_scale)
     elif kind == "yarn":
         _settle_yarn_scale(conversion, prefix + "scaling.", attention_scale)
-        return f"YaRN's {unusual[0]}" if unusual else None
+        return LostRope(f"YaRN's {unusual[0]}", rope | USUAL_YARN) if unusual else None
     elif kind in ("llama3", "proportional", "longrope"):
-        return f"the {kind} rope"
+        return LostRope(f"the {kind} rope", rope | {"rope_type": "default"})
     return None
 
 
