@@ -17,7 +17,7 @@ rule all:
 module gguf:
     snakefile: ggufmake.SNAKEFILE
     config: {{"models": {{"mine": {source!r}}}, "small_disk": True, "samples": "not ours"}}
-    prefix: "results/a b"
+    prefix: "./results/a b/"
 
 use rule * from gguf as gguf_*
 

@@ -32,7 +32,7 @@ from ggufmake.source.snapshot import WAIT_FOR_WRITER
 
 RUN_VARIABLE = "GGUFMAKE_RUN"
 EXPLAINED, STOPPED = 3, 4
-WAS_STOPPED = "It was stopped."
+WAS_STOPPED, UNEXPECTED = "It was stopped.", "The job failed unexpectedly"
 
 stopping = threading.Event()
 
@@ -133,23 +133,32 @@ def stop_if_orphaned(*_: object) -> None:
             stop_descendants()
 
 
+def _read(log: Path) -> str:
+    return log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
+
+
+def _with_tail(event: str, log: Path) -> str:
+    return "\n".join([f"{event}. The end of {log}:", *_read(log).splitlines()[-12:]])
+
+
 def cause_in(log: Path) -> str:
-    """The last error that a job reported."""
-    text = log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
-    return text.rpartition(ERROR_PREFIX)[2].strip() if ERROR_PREFIX in text else WAS_STOPPED
+    """The last error that a job reported, or else its traceback."""
+    if ERROR_PREFIX in (text := _read(log)):
+        return text.rpartition(ERROR_PREFIX)[2].strip()
+    has_crashed = "Traceback" in text and "KeyboardInterrupt" not in text
+    return _with_tail(UNEXPECTED, log) if has_crashed else WAS_STOPPED
 
 
 def explain(status: int, log: Path, watch: Watch) -> None:
     """Adds what the stage could not say itself."""
-    tail = "\n".join(log.read_text(encoding="utf-8", errors="replace").splitlines()[-12:])
     if status == EXPLAINED:
         cause = cause_in(log)
     elif status == -signal.SIGKILL:
         cause = "The job was killed. Unless you stopped it, it ran out of memory: run fewer jobs at once."
     elif status < 0:
-        cause = f"The job crashed with {signal.Signals(-status).name}. The end of {log}:\n{tail}"
+        cause = _with_tail(f"The job crashed with {signal.Signals(-status).name}", log)
     else:
-        cause = f"The job failed unexpectedly. The end of {log}:\n{tail}"
+        cause = _with_tail(UNEXPECTED, log)
     try:
         watch.check()
     except UserError as error:  # a half-written input can fail in any way
@@ -159,7 +168,7 @@ def explain(status: int, log: Path, watch: Watch) -> None:
 
 
 def needs_a_fresh_process(step: Step) -> bool:
-    """A GPU's driver may not work in a child that was only forked, and on macOS no system framework need."""
+    """A GPU's driver, and any of macOS's frameworks, may fail in a child that was only forked."""
     build = step.arguments.get("llama_cpp")
     return sys.platform == "darwin" or bool(build and gpu.is_used(Build.parse(build).options))
 

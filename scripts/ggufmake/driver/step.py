@@ -118,7 +118,7 @@ class Step:
 
     @staticmethod
     def _ticket(log: str) -> Path:
-        return paths.TICKETS / files.digest(log)
+        return paths.TICKETS / files.digest(str(Path(log)))  # a prefix may be spelt ./out
 
     @classmethod
     def channel(cls, log: str | Path) -> Path:
