@@ -83,7 +83,7 @@ def test_a_broken_upload_shows_nothing_and_resumes_into_a_private_repository(wor
     output += work.make("publish", "tiny")
     assert published(hub) == contents(work / FOLDER)
     assert ("PUT", arrived) not in hub.writes()
-    assert TOKEN not in output
+    assert TOKEN not in output and "%|" not in output  # no bars where there is no terminal
     assert not [path for path in work.path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
 
     hub.requests.clear()

@@ -10,7 +10,7 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, constants, errors, get_token
 from huggingface_hub import logging as hub_logging
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars, get_session, hf_raise_for_status
 from huggingface_hub.utils.sha import git_hash
 
 from ggufmake import console, files
@@ -129,8 +129,11 @@ def create(repository: str, private: bool) -> None:
 def send(folder: Path, digests: dict[str, str], changes: Changes, repository: str, parent: str | None) -> None:
     """Large files go up one by one, and the Hub keeps each even if a later one fails. One commit shows them all."""
     api, operations = HfApi(), list[Any](CommitOperationDelete(name, is_folder=False) for name in changes.remove)
+    if not console.is_interactive():
+        disable_progress_bars()
     for name in changes.send:
-        console.say(f"Sending {name}")
+        if (folder / name).stat().st_size > LARGEST_BLOB and not console.is_interactive():  # a terminal gets a bar
+            console.say(f"Sending {name}")
         with _explaining(repository):
             addition = CommitOperationAdd(name, folder / name)
             addition.upload_info.sha256 = bytes.fromhex(digests[name])  # saves a second pass over the file

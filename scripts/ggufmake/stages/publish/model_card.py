@@ -133,6 +133,8 @@ def _quality(release: Release) -> Iterator[str]:
         yield tables.explain_figures(hardest(scores)["text"]) + where
     if release.report:
         yield f"![Each file's distance from the unquantized model, against its size]({PLOT})"
+        if not all(hardest(entry["quality"])["best_trade_off"] for entry in release.report["files"]):
+            yield "A hollow point marks a file that is beaten by one of its size or less."
 
 
 def _measurements(release: Release) -> Iterator[str]:

@@ -69,7 +69,7 @@ def explain_figures(about: EvaluationText) -> str:
     if "queries" not in about:
         return (
             "KL divergence is how far a file's next-token probabilities lie from the unquantized model's: "
-            "0 means the same."
+            "0 means the same. The top token is the one that a model finds likeliest."
         )
     compared = "scores for a query, less their mean," if "shortlist" in about else "embedding of a text"
     return (
