@@ -150,8 +150,10 @@ def test_embedding_models_and_rerankers_get_their_own_commands(release):
 def test_limits_are_shown_unfolded_and_a_gguf_source_names_its_repository(release):
     source = {"source": "lab/big-GGUF/f16/big.gguf", "commit": "abc", "files": {}}
     checks = {"logits": {"result": "passed", "limits": ["it differs after 128 tokens"]}}
+    checks |= {name: {"result": "not run", "reason": "there is no original"} for name in ("token_ids", "decoding")}
     card = model_card.compose(release("q2_k", "q8_0", source=source, checks=checks), Card(), [])
     assert card.body.partition("<details>")[0].count("- it differs after 128 tokens.") == 1
+    assert "\n- Checks of token ids, decoding: not run: there is no original.\n" in card.body
     assert card.header["base_model"] == "lab/big-GGUF" and "huggingface.co/lab/big-GGUF/tree/abc)" in card.body
 
 

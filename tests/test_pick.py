@@ -53,6 +53,11 @@ def test_a_large_head_is_offered_only_between_its_plain_type_and_the_next_width(
     assert sizes.keys() - search.worthwhile(sizes).keys() == {"q3_k_xl", "q5_k_l"}
 
 
+def test_a_smaller_file_of_the_next_width_is_not_missed():
+    sizes, trials = {"q2_k": 195, "q3_k_l": 208, "iq4_xs": 199, "q4_k_m": 213}, Trials()
+    assert search.smallest(sizes, trials, Tolerance(trials.kl("q3_k_l"))) == "iq4_xs"
+
+
 def test_a_kl_limit_tries_widths_and_then_variants():
     trials = Trials()
     assert search.smallest(SIZES, trials, Tolerance(trials.kl("q4_k_s"))) == "q4_k_s"

@@ -84,7 +84,8 @@ def smallest(sizes: Sizes, measure: Measure, tolerance: Tolerance) -> str | None
         if (at := at + 1) == len(order):
             return None
         found = passing_type(order[at])
-    for family in _families(widths[order[at]]):
+    # In a narrow model, a type of the next width can be the smaller.
+    for family in (family for width in order[at : at + 2] for family in _families(widths[width])):
         for quant in family:
             if sizes[quant] < sizes[found]:
                 if not passes(quant):

@@ -1,5 +1,6 @@
 """A publish folder's README.md, which the Hub shows as the model card. It is for someone who wants one file."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -87,17 +88,17 @@ def _start(release: Release) -> Iterator[str]:
 
 
 def _limits(release: Release) -> Iterator[str]:
-    found = []
+    """Where the files differ from the source, and what was not proved of them. Each stands once."""
+    found, unproved = [], defaultdict[str, dict[str, None]](dict)
     for file in (*release.files, *filter(None, [release.lora])):
         for name, check in file.record["checks"].items():
-            found += [f"{limit.rstrip('.')}." for limit in check.get("limits", [])]
+            found += check.get("limits", [])
             if "reason" in check:
-                found.append(
-                    f"The {name.replace('_', ' ')} check: {check['result']}. {check['reason'].splitlines()[0]}"
-                )
+                unproved[f"{check['result']}: {check['reason'].splitlines()[0]}"][name.replace("_", " ")] = None
+    found += [f"Checks of {', '.join(names)}: {outcome}" for outcome, names in unproved.items()]
     if found:
         yield "## Known limits"
-        yield markdown.bullets(dict.fromkeys(found))
+        yield markdown.bullets(f"{sentence.rstrip('.')}." for sentence in dict.fromkeys(found))
 
 
 def _key_figures(file: Shipped) -> dict[str, str]:
