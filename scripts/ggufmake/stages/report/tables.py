@@ -14,7 +14,7 @@ from ggufmake.stages.report.gathering import rates
 
 CONSOLE_WIDTH = 79
 KEY_FIGURES = ("mean KL", "same top token, %", "mean cosine", "top-ten overlap, %")
-CONSOLE_COLUMNS = ("type", "size", "memory", *KEY_FIGURES, "prompt, tokens/s", "generation, tokens/s")
+CONSOLE_COLUMNS = ("type", "size", "memory", *KEY_FIGURES)
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,8 @@ def for_console(report: Report) -> str:
     advice, blocks = report["recommendation"], []
     for name, about in report["texts"].items():
         rows = [row(entry, name) for entry in report["files"]]
-        columns = [key for key in rows[0] if key in CONSOLE_COLUMNS]
+        main_speed = next(iter(rates(report["files"][0]["speed"])))
+        columns = [*(key for key in rows[0] if key in CONSOLE_COLUMNS), f"{main_speed}, tokens/s"]
         headers = [textwrap.fill(column, 9, break_long_words=False) for column in columns]
         cells = [[str(each[key]) if key in KEY_FIGURES else each[key].text for key in columns] for each in rows]
         table = tabulate(cells, headers, disable_numparse=True)
