@@ -1,7 +1,7 @@
 """Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0: blocks of 32 weights with one scale."""
 
 from .floats import inverse, magnitude_bits, to_half
-from .lanes import FLOAT, INT, Array, Variable, larger, smaller
+from .lanes import FLOAT, INT, Array, Variable, current, larger, loop, smaller, where
 from .packing import Fields, pack, plane, to_words
 from .searches import WEIGHTED_SWEEP, bounds, emphasis, extreme, fit_affine, fit_symmetric
 from .tiles import Blocks
@@ -17,6 +17,14 @@ def _packed(words: Array, bits: int) -> Fields:
     return fifth_bits + plane(words, 4, 16)
 
 
+def _as_on_arm(levels: Array, bits: int) -> Array:
+    """A subnormal scale makes levels infinite. x86 casts those to 0. Arm casts them to -1, which fills both nibbles."""
+    if bits == 4 and current().register == 4:
+        for low in loop(16):
+            levels[low + 16] = where(levels[low].equals(2**31 - 1), 15, levels[low + 16])
+    return levels
+
+
 def symmetric(blocks: Blocks, bits: int) -> Fields:
     x, half = blocks.x, 2 ** (bits - 1)
     if blocks.importance:
@@ -25,7 +33,8 @@ def symmetric(blocks: Blocks, bits: int) -> Fields:
         return [to_half(scale), *_packed(to_words(levels, half), bits)]
     scale = extreme(x) / -half
     density = inverse(scale)
-    levels = x.map(lambda value: smaller((value * density + (half + 0.5)).to(INT), 2 * half - 1), out=Array(32, INT))
+    levels = _as_on_arm(x.map(lambda value: (value * density + (half + 0.5)).to(INT), out=Array(32, INT)), bits)
+    levels.map(lambda level: smaller(level, 2 * half - 1), out=levels)
     return [to_half(scale), *_packed(to_words(levels), bits)]
 
 
@@ -38,7 +47,7 @@ def affine(blocks: Blocks, bits: int) -> Fields:
         base, high = bounds(x)
         scale = (high - base) / top
         density = inverse(scale)
-        levels = x.map(lambda value: ((value - base) * density + 0.5).to(INT), out=Array(32, INT))
+        levels = _as_on_arm(x.map(lambda value: ((value - base) * density + 0.5).to(INT), out=Array(32, INT)), bits)
     return [to_half(scale), to_half(base), *_packed(to_words(levels), bits)]
 
 
