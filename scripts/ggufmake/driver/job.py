@@ -179,6 +179,7 @@ def work_and_exit(stage: str, arguments: list[str], step: Step, watch: Watch) ->
         if (channel := Step.channel(step.log)).exists():
             console.report_to(channel)
         status = work(stage, arguments, step, watch, Path(os.environ["TMPDIR"], paths.STAGED))
+    os.environ["GGML_NO_BACKTRACE"] = "1"  # it would push a failed assertion out of the end of the log
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
