@@ -84,6 +84,12 @@ def test_wrong_weights_are_named_and_cannot_be_repaired(built, tiny, build, tmp_
     assert f"{up} is the source's times 1." in reason and "in row 500" in reason and not verdict["repairable"]
 
 
+def test_a_head_without_its_mean_row_as_recipes_write_it_passes(built, tiny, build, tmp_path):
+    head = WholeGguf(built / BASE, build).data("output.weight").view(np.float16).astype(np.float32)
+    centred = {"output.weight": (head - head.mean(axis=0)).astype(np.float16)}
+    assert finding(with_weights(built / BASE, tmp_path / "centred.gguf", centred), tiny).verdict["passed"]
+
+
 def test_another_models_file_says_to_look_at_the_source(built, tmp_path):
     verdict = finding(built / QUANT, tiny_models.llama(tmp_path / "other", seed=1)).verdict
     assert "is this the right source?" in verdict["checks"]["tensors"]["reason"]

@@ -7,6 +7,7 @@ import time
 from functools import partial
 
 import httpx2
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -231,3 +232,11 @@ def test_we_give_a_chat_the_token_ids_that_llama_server_does(tmp_path, build):
                 assert template.chat_tokens(model, rendered) == theirs and theirs.count(model.bos) == 1
         finally:
             process.kill()
+
+
+def test_a_few_tokens_far_below_the_rest_do_not_hide_an_error():
+    generator = np.random.default_rng(0)
+    expected = generator.standard_normal((48, 1000), np.float32)
+    expected[:, :10] -= 800
+    actual = expected + generator.standard_normal(expected.shape, np.float32) / 10
+    assert logits.difference(actual, expected) == pytest.approx(0.1, rel=0.1)

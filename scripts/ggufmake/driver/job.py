@@ -179,7 +179,6 @@ def work_and_exit(stage: str, arguments: list[str], step: Step, watch: Watch) ->
         if (channel := Step.channel(step.log)).exists():
             console.report_to(channel)
         status = work(stage, arguments, step, watch, Path(os.environ["TMPDIR"], paths.STAGED))
-    os.environ["GGML_NO_BACKTRACE"] = "1"  # it would push a failed assertion out of the end of the log
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
@@ -203,6 +202,7 @@ def main() -> NoReturn:
     paths.SCRATCH.mkdir(parents=True, exist_ok=True)
     # Scratch space shares the outputs' disk, so that a rename gives a file its name.
     scratch = tempfile.tempdir = os.environ["TMPDIR"] = os.path.abspath(tempfile.mkdtemp(dir=paths.SCRATCH))
+    os.environ["GGML_NO_BACKTRACE"] = "1"  # it would push a failed assertion out of the end of the log
 
     if needs_a_fresh_process(step):
         terminal = [(os.POSIX_SPAWN_DUP2, console.terminal().fileno(), 2)]

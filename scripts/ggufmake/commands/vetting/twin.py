@@ -61,6 +61,11 @@ class Twin:
         else:
             rows = rows.reshape(tensor.rows, -1)
             fault = rounding.fault(tensor, self._gguf.data(tensor.name), rows, self._ggml, self._threads)
+            if fault and tensor.name == OUTPUT:  # a recipe takes off the mean row, which changes no probability
+                rows = rows.to(torch.float32, copy=True)
+                rows -= rows.mean(dim=0)
+                if not rounding.fault(tensor, self._gguf.data(OUTPUT), rows, self._ggml, self._threads):
+                    fault = None
         if fault:
             self.faults[tensor.name] = fault
             self._keep(tensor)

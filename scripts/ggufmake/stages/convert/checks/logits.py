@@ -17,6 +17,7 @@ from ggufmake.stages.convert.checks.reference import Reference
 TOKENS = 48
 # docs/checks.md has the measurements on trained models, right and broken, that these lie between.
 NOISE_FACTOR, TOKEN_FACTOR = 3, 10
+FAR_BELOW = 15  # times the distance from the median to the lower quartile
 LEAST_TOLERANCE, MOST_TOLERANCE = 0.005, 0.08
 # Where llama.cpp cannot apply the rope, short texts are a little off too. The positions check says by how much.
 LOST_ROPE_TOLERANCE = 0.04
@@ -24,12 +25,19 @@ LOST_ROPE_TOLERANCE = 0.04
 Values = NDArray[np.float32]
 
 
+def _within_reach(logits: Values) -> NDArray[np.bool_]:
+    """Pythia puts its untrained tokens hundreds below the others. Their spread would dwarf any error."""
+    quartile, median = np.quantile(logits.mean(axis=0), [0.25, 0.5])
+    return logits.mean(axis=0) >= median - FAR_BELOW * (median - quartile)
+
+
 def difference(actual: Values, expected: Values) -> float:
     """The error as a share of each position's spread, at the upper quartile of positions.
 
     The worst few are left out because rounding can rightly tip a mixture of experts into another choice there.
     """
-    actual, expected = (values - values.mean(axis=1, keepdims=True) for values in (actual, expected))
+    kept = _within_reach(expected)
+    actual, expected = (values[:, kept] - values[:, kept].mean(axis=1, keepdims=True) for values in (actual, expected))
     shares = np.linalg.norm(actual - expected, axis=1) / np.maximum(np.linalg.norm(expected, axis=1), 1e-20)
     return float(np.quantile(shares, 0.75))
 
@@ -37,8 +45,9 @@ def difference(actual: Values, expected: Values) -> float:
 def worst_token(actual: Values, expected: Values) -> tuple[int, float]:
     """The token whose own logit is furthest off at a typical position. A few wrong rows hardly move `difference`."""
     errors = actual - expected
-    errors -= errors.mean(axis=1, keepdims=True)
-    spread = np.maximum(np.abs(expected - expected.mean(axis=1, keepdims=True)), expected.std(axis=1, keepdims=True))
+    usual = expected[:, (kept := _within_reach(expected))]
+    errors -= errors[:, kept].mean(axis=1, keepdims=True)
+    spread = np.maximum(np.abs(expected - usual.mean(axis=1, keepdims=True)), usual.std(axis=1, keepdims=True))
     shares = np.median(np.abs(errors) / np.maximum(spread, 1e-20), axis=0)
     return int(shares.argmax()), float(shares.max())
 
