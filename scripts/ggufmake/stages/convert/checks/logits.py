@@ -90,9 +90,12 @@ def without_spare_rows(expected: Values, model: Model, vocabulary: Vocabulary) -
     return expected[:, : model.vocab_size] if is_spare else expected
 
 
-def _check_rows(actual: Values, expected: Values, found: Agreement, vocabulary: Vocabulary) -> Check:
+def _check_rows(
+    actual: Values, expected: Values, rounded: Callable[[], Values], found: Agreement, vocabulary: Vocabulary
+) -> Check:
     token, share = worst_token(actual, expected) if actual.shape == expected.shape else (0, 0)
-    if share > TOKEN_FACTOR * max(found.tolerance, found.difference):
+    stands_out = share > TOKEN_FACTOR * max(found.tolerance, found.difference)
+    if stands_out and share > NOISE_FACTOR * worst_token(rounded(), expected)[1]:
         raise Failure(
             f"llama.cpp's logit for {vocabulary.describe(token)} differs from transformers' by {share:.0%}.",
             "Its row of lm_head is not the one that transformers uses. Check tie_word_embeddings in config.json.",
@@ -115,7 +118,7 @@ def check(model: Model, reference: Reference, vocabulary: Vocabulary, lost_rope_
             f"llama.cpp's {compared} differ from transformers' by {found.difference:.1%} within {len(tokens)} tokens.",
             f"llama.cpp cannot apply {lost_rope_setting} to this architecture, whatever the file says.",
         )
-    rows = {} if model.embeds else _check_rows(actual, expected, found, vocabulary)
+    rows = {} if model.embeds else _check_rows(actual, expected, lambda: of_source(True), found, vocabulary)
     if not found.holds:
         ignored = f" transformers ignores {', '.join(names)}." if (names := reference.source.ignored[:3]) else ""
         raise Failure(
