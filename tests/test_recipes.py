@@ -18,6 +18,7 @@ from ggufmake.errors import UserError
 from ggufmake.llama import pin
 from ggufmake.llama.build import Build
 from ggufmake.llama.gguf_file import GgufFile
+from ggufmake.stages.convert.checks import logits
 from ggufmake.stages.recipe import allocation, fisher, gptq, grid, options, row_feedback, sensitivity, speed, tune
 from ggufmake.stages.recipe.checkpoints import Checkpoints, Draft
 from ggufmake.stages.recipe.costs import Sensitivities
@@ -148,7 +149,7 @@ def test_a_family_keeps_its_predictions(family, tmp_path, build):
     built = stages.build(saved(tmp_path, family))
     file, tokens = tuned_without_snakemake(built, start="q8_0"), list(range(40, 64))
     with built.loaded() as original, stages.Model(build, file) as model:
-        assert stages.convert.logits.difference(model.outputs(tokens), original.outputs(tokens)) < 0.05
+        assert logits.difference(model.outputs(tokens), original.outputs(tokens)) < 0.05
 
 
 def test_experts_are_refused_until_they_are_pinned(tmp_path):
