@@ -13,6 +13,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+from llvmlite import binding as llvm
 from tabulate import tabulate
 
 import encoders
@@ -37,6 +38,9 @@ MODELS = {
 LADDER = ["q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k", "q8_0"]
 OTHER_TYPES = ["q4_0", "q8_0", "iq4_xs", "iq3_s", "f16"]
 SNAKEMAKE = ["snakemake", "--snakefile", paths.WORKFLOW / "Snakefile"]
+
+# Our encoders, as they are compiled for a CPU without AVX-512. Stock's searches are scalar on any.
+ON_AVX2: list[str | Path] = ["env", "NUMBA_CPU_NAME=haswell", "NUMBA_CPU_FEATURES=+avx2,+fma,+f16c", "ggufmake"]
 
 Row = tuple[str, Cost | None, Cost]
 
@@ -95,6 +99,11 @@ class Bench:
             theirs += cost
         return theirs, ours
 
+    def _on_both_cpus(self, work: str, quants: list[str]) -> Iterator[Row]:
+        yield work, *self.beside_stock(quants)
+        if llvm.get_host_cpu_features().get("avx512f"):
+            yield f"{work}, AVX2", *self.beside_stock(quants, ON_AVX2)
+
     def convert(self) -> Iterator[Row]:
         self.ggufmake(self.target(paths.BASE))
         log = self.folder / f"models/logs/{self.size}/convert.log"
@@ -108,12 +117,12 @@ class Bench:
         yield "convert: the whole command", theirs, ours
 
     def quantize(self) -> Iterator[Row]:
-        yield "q5_k_m", *self.beside_stock(["q5_k_m"])
-        yield "q4_k_m", *self.beside_stock(["q4_k_m"])
+        yield from self._on_both_cpus("q5_k_m", ["q5_k_m"])
+        yield from self._on_both_cpus("q4_k_m", ["q4_k_m"])
         yield "q4_k_m through `snakemake`", *self.beside_stock(["q4_k_m"], SNAKEMAKE)
 
     def ladder(self) -> Iterator[Row]:
-        yield "ten types", *self.beside_stock(LADDER)
+        yield from self._on_both_cpus("ten types", LADDER)
 
     def scaling(self) -> Iterator[Row]:
         """Ours alone, on one core, two, four and so on."""
@@ -125,13 +134,13 @@ class Bench:
 
     def full(self) -> Iterator[Row]:
         self.configure(imatrix=True)
-        yield "24 types from one imatrix", *self.beside_stock(named_types.SETS["full"])
+        yield from self._on_both_cpus("24 types from one imatrix", named_types.SETS["full"])
         self.configure()
 
     def weighted(self) -> Iterator[Row]:
-        yield "q4_k_m", *self.beside_stock(["q4_k_m"])
+        yield from self._on_both_cpus("q4_k_m", ["q4_k_m"])
         self.configure(imatrix=True)
-        yield "q4_k_m with an imatrix", *self.beside_stock(["q4_k_m"])
+        yield from self._on_both_cpus("q4_k_m with an imatrix", ["q4_k_m"])
         self.configure()
 
     def imatrix(self) -> Iterator[Row]:

@@ -24,7 +24,7 @@ class Cost:
     def __str__(self) -> str:
         return f"{self.seconds:.1f} s, {self.cpu:.1f} s of CPU, {self.memory / 1e9:.2f} GB"
 
-    def __add__(self, later: "Cost") -> "Cost":
+    def __add__(self, later: Cost) -> Cost:
         peaks = max(self.memory, later.memory), max(self.disk, later.disk)
         return Cost(self.seconds + later.seconds, *peaks, self.cpu + later.cpu)
 

@@ -34,7 +34,7 @@ jobs:
       - uses: actions/setup-python@v6
         id: python
         with:
-          python-version: "3.12"
+          python-version: "3.15"
 
       - name: Cache the installation
         uses: actions/cache@v4

@@ -2,22 +2,22 @@
 channels:
   - conda-forge
 dependencies:
-  - python=3.12
+  - python=3.15
   - c-compiler
   - cxx-compiler
   - cmake>=3.25
   - ninja>=1.11
-  - pytorch-cpu>=2.13
   - pip
   - pip:
       - click>=8.5
       - diskcache>=5.6
       - httpx2
-      - huggingface_hub>=2.9,<3
+      - huggingface_hub>=2.10,<3
       - jinja2>=3.1.6
       - llvmlite>=0.50,<0.51
       - matplotlib>=3.9
       - numpy>=2
+      - pillow
       - platformdirs>=4
       - protobuf>=5
       - psutil>=6
@@ -31,6 +31,8 @@ dependencies:
       - sentencepiece>=0.2
       - tabulate>=0.9
       - tokenizers>=0.23
+      - torch==2.16.0
+      - torchvision>=0.29.2
       - tqdm>=4
       - transformers>=5.27,<5.28
       - xxhash>=3

@@ -2,6 +2,7 @@ rule convert:
     """Make the unquantized GGUF, and prove it faithful."""
     input:
         llama_cpp_parts("library", "template"),
+        ancient(plan.projector),
         snapshot=paths.SNAPSHOT,
         adapter=plan.merged_adapter,
         vocab=paths.VOCAB,

@@ -43,7 +43,9 @@ rule download:
     params:
         source=plan.model_source.location,
         reference=plan.reference,
+        text_only=plan.text_only,
         llama_cpp=plan.llama_cpp_as_means,
     shell:
         "{JOB} download:run --log {log:q} --source={params.source:q} --revision {input.revision:q}"
-        " --reference {params.reference:q} --llama_cpp {params.llama_cpp:q} --output {output:q}"
+        " --reference {params.reference:q} --text_only {params.text_only} --llama_cpp {params.llama_cpp:q}"
+        " --output {output:q}"

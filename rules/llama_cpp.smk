@@ -34,7 +34,7 @@ rule build_llama_cpp:
     benchmark:
         "models/logs/llama.cpp/build-{part}.tsv"
     wildcard_constraints:
-        part="library|template|quantize|imatrix|bench|split|server",
+        part="library|template|quantize|imatrix|bench|split|server|multimodal",
     localrule: True
     conda:
         CONDA

@@ -10,6 +10,7 @@ rule publish:
         [plan.each_quant(pattern) for pattern in (paths.QUANT, paths.QUANT_MANIFEST, paths.STATS, paths.SMOKE)],
         base=publishing.unquantized,
         lora=plan.lora,
+        projector=plan.projector,
         report=publishing.report,
         calibration=publishing.calibration,
     output:
@@ -41,4 +42,4 @@ rule publish:
         " --context {params.context} --repository={params.repository:q} --card_text={params.card_text:q}"
         " --lora_files {input.lora:q} --calibration_files {input.calibration:q} --imatrix={params.imatrix:q}"
         " --split_size {params.split_size} --own_card={params.card:q} --own_modelfile={params.modelfile:q}"
-        " --llama_cpp {params.llama_cpp:q} --output {output:q}"
+        " --projector_files {input.projector:q} --llama_cpp {params.llama_cpp:q} --output {output:q}"

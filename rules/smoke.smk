@@ -4,6 +4,7 @@ rule smoke:
         llama_cpp_parts("library", "template"),
         gguf=paths.QUANT,
         manifest=ancient(paths.QUANT_MANIFEST),
+        projector=plan.projector,
     output:
         paths.SMOKE,
     log:
@@ -20,4 +21,4 @@ rule smoke:
         llama_cpp=plan.llama_cpp,
     shell:
         "{JOB} smoke:run --log {log:q} --gguf {input.gguf:q} --prompts {params.prompts:q}"
-        " --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"
+        " --projector {input.projector:q} --llama_cpp {params.llama_cpp:q} --threads {threads} --output {output:q}"

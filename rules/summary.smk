@@ -6,6 +6,7 @@ rule summarize_model:
         stats=plan.each_quant(paths.STATS),
         smoke=plan.each_quant(paths.SMOKE),
         lora=plan.lora,
+        projector=plan.projector,
     output:
         paths.SUMMARY,
     log:
@@ -20,7 +21,7 @@ rule summarize_model:
         mem_mb=200,
     shell:
         "{JOB} summary:run --log {log:q} --gguf {input.gguf:q} --stats {input.stats:q} --smoke {input.smoke:q}"
-        " --output {output:q}"
+        " --projector {input.projector:q} --output {output:q}"
 
 
 use rule summarize_model as summarize_file with:

@@ -9,6 +9,13 @@ from ggufmake.llama.ggml import Ggml
 from stand_in_hub import StandInHub
 from workfolder import WorkFolder
 
+LONGEST_FILES = ("test_own_llama_cpp", "test_any_history", "test_upgrade", "test_recipes", "test_staleness")
+
+
+def pytest_collection_modifyitems(items):
+    """So that no worker is left with a long file at the end."""
+    items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
+
 
 @pytest.fixture(scope="session")
 def build():

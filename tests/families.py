@@ -11,7 +11,16 @@ import sentencepiece
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    BertWordPieceTokenizer,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
 import tiny_models
 from tiny_models import CHATML, write_json
@@ -101,6 +110,18 @@ def pieces(folder, files=("tokenizer.model", "tokenizer.json"), style="legacy", 
     template = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content | trim }} [/INST]{{ eos_token }}{% endfor %}"
     names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "tokenizer_class": "LlamaTokenizer"}
     write_json(folder / "tokenizer_config.json", names | {"add_bos_token": True, "chat_template": template})
+    return tokenizer.get_vocab_size()
+
+
+def wordpiece(folder):
+    folder.mkdir(exist_ok=True)
+    special = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "cls", "sep", "unk", "mask")}
+    tokenizer = BertWordPieceTokenizer()
+    texts = filter(str.isascii, tiny_models.corpus())
+    tokenizer.train_from_iterator(texts, 900, special_tokens=[*special.values()], show_progress=False)
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", special | {"tokenizer_class": "BertTokenizer"})
     return tokenizer.get_vocab_size()
 
 

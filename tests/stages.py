@@ -10,6 +10,7 @@ import os
 import sys
 import traceback
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,9 +18,11 @@ import pytest
 from ggufmake.errors import UserError
 from ggufmake.llama.build import Build
 from ggufmake.llama.runtime import Model
+from ggufmake.source.snapshot import Snapshot
 from ggufmake.stages import adapter as adapter_stage
 from ggufmake.stages import download, pad_vocab, smoke
 from ggufmake.stages.convert import convert
+from ggufmake.stages.projector import projector
 
 SETTINGS = {"accept": [], "stop_tokens": None, "chat_template": None}
 
@@ -61,28 +64,30 @@ class Built:
         self.folder.mkdir(exist_ok=True)
         self.snapshot, self.vocab = self.folder / "snapshot.json", self.folder / "vocab.json"
         self.tokenizer, self.gguf = self.folder / "tokenizer.json", self.folder / "model.gguf"
-        self.lora = self.folder / "model-lora.gguf"
+        self.lora, self.projector = self.folder / "model-lora.gguf", self.folder / "mmproj-model.gguf"
 
-    def convert(self, name="model", sabotage=None, adapter=None, merge=True, **settings):
-        """`sabotage` runs first in the child, to break something there."""
+    def run_stages(self, name="model", sabotage=None, adapter=None, merge=True, text_only=False, **settings):
+        """`sabotage` runs first, to break something."""
+        os.chdir(self.folder)
+        if sabotage:
+            sabotage()
+        reference = "optional" if "logits" in settings.get("accept", []) else "built in"
+        reference = "own code" if settings.get("trust_remote_code") else reference
+        download.run(str(self.source), [], reference, text_only, Build(), self.snapshot)
+        record = self.folder / "adapter.json"
+        if adapter:
+            download.adapter(str(adapter), [], record)
+        merged, tokens = [record] if adapter and merge else [], (self.vocab, self.tokenizer)
+        pad_vocab.run(self.snapshot, merged, *tokens)
+        given = (name, self.snapshot, merged, *tokens, SETTINGS | settings, Build(threads=1))
+        if Snapshot.read(self.snapshot).has_projector:
+            projector.run(*given, self.projector)
+        convert.run(*given, self.gguf)
+        if adapter and not merge:
+            adapter_stage.run(self.snapshot, record, *tokens, self.gguf, Build(threads=1), self.lora)
 
-        def stages():
-            os.chdir(self.folder)
-            if sabotage:
-                sabotage()
-            reference = "optional" if "logits" in settings.get("accept", []) else "built in"
-            reference = "own code" if settings.get("trust_remote_code") else reference
-            download.run(str(self.source), [], reference, Build(), self.snapshot)
-            record = self.folder / "adapter.json"
-            if adapter:
-                download.adapter(str(adapter), [], record)
-            merged, tokens = [record] if adapter and merge else [], (self.vocab, self.tokenizer)
-            pad_vocab.run(self.snapshot, merged, *tokens)
-            convert.run(name, self.snapshot, merged, *tokens, SETTINGS | settings, Build(threads=1), self.gguf)
-            if adapter and not merge:
-                adapter_stage.run(self.snapshot, record, *tokens, self.gguf, Build(threads=1), self.lora)
-
-        forked(stages)
+    def convert(self, *arguments, **settings):
+        forked(partial(self.run_stages, *arguments, **settings))
         return self
 
     @property
@@ -99,7 +104,13 @@ class Built:
             yield model
 
     def smoke(self, *prompts):
-        smoke.run(self.gguf, list(prompts), Build(threads=1), self.folder / "smoke.json")
+        smoke.run(
+            self.gguf,
+            [self.projector] * self.projector.exists(),
+            list(prompts),
+            Build(threads=1),
+            self.folder / "smoke.json",
+        )
         return json.loads((self.folder / "smoke.json").read_text())
 
 

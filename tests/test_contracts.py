@@ -34,7 +34,7 @@ from ggufmake.llama import (
     quantizer,
     tree,
 )
-from ggufmake.llama.build import GGML_LIBRARY, LEAN_FOLDER
+from ggufmake.llama.build import GGML_LIBRARY, HEADERS, LEAN_FOLDER
 from ggufmake.llama.runtime import transcript
 from ggufmake.llama.tree import PINNED
 
@@ -199,7 +199,9 @@ def test_the_bindings_lay_out_each_structure_as_the_compiler_does(build):
         claims += [
             f"offsetof(struct {name}, {field}) == {getattr(record, field).offset}" for field, _ in record._fields_
         ]
-    claims += [f"{name} == {value}" for name, value in headers.declarations(PINNED)["constants"].items()]
+    claims += [
+        f"{name} == {value}" for name, value in headers.declarations(PINNED, HEADERS["library"])["constants"].items()
+    ]
     program = '#include "llama.h"\n#include "gguf.h"\n' + "".join(f'_Static_assert({claim}, "");\n' for claim in claims)
     folders = [f"-I{PINNED.folder / folder}" for folder in headers.FOLDERS]
     subprocess.run(["cc", "-fsyntax-only", *folders, "-xc", "-"], input=program, text=True, check=True)

@@ -110,7 +110,9 @@ def release(_converted):
             Measured(f"{name}-{each['type']}.gguf", each, ROUGH_BITS[each["type"]], *reports, {}) for each in records
         ]
         overhead = Overhead(4096, 5 * 10**8, 10**8)
-        return Release(name, "text", "a/b", offered, leading(offered, None), None, None, None, overhead, {}, [], [])
+        return Release(
+            name, "text", "a/b", offered, leading(offered, None), None, None, None, None, overhead, {}, [], []
+        )
 
     return of
 

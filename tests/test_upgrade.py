@@ -116,6 +116,7 @@ def test_what_comes_from_running_the_model_has_the_releases_bytes(upgraded):
     patterns = ("gguf/*.gguf", "imatrix/*", "recipes/*", "evaluation/*/*/*")
     before = [upgraded.dates(f"models/{pattern}") for pattern in patterns]
     upgraded.make("clean")
+    upgraded.configure_model(anonymous=True)  # the release named no source in a file
     assert upgraded.ran(REPORT, "--forcerun", "passages", "reference", "score", *COSTLY) >= {"tune"}
     assert [upgraded.dates(f"models/{pattern}") for pattern in patterns] == before
 

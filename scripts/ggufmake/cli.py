@@ -1,11 +1,10 @@
 """The `ggufmake` command: one of our own commands, or else Snakemake with this workflow."""
 
-import importlib
 import sys
 
 import click
 
-from ggufmake import __version__, console
+from ggufmake import __version__, console, imports
 from ggufmake.commands import options
 from ggufmake.errors import ending_the_run, near
 
@@ -38,7 +37,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             raise click.NoSuchCommand(cmd_name, possibilities=[*filter(None, [near(cmd_name, COMMANDS)])], ctx=ctx)
-        command = getattr(importlib.import_module(f"ggufmake.commands.{cmd_name}"), cmd_name)
+        command = getattr(imports.without_collecting(f"ggufmake.commands.{cmd_name}"), cmd_name)
         return options.verbose(command) if cmd_name in BUILDING_COMMANDS else command
 
 
@@ -68,9 +67,7 @@ def main() -> None:
         if first in ("-h", "--help", "--version") or (first.isalpha() and first != "all"):
             commands(prog_name="ggufmake")
         else:
-            from ggufmake.driver import launch
-
-            launch.become_snakemake(sys.argv[1:])
+            imports.without_collecting("ggufmake.driver.launch").become_snakemake(sys.argv[1:])
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from os.path import expanduser
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import unquote
 
 import yaml
@@ -46,6 +46,7 @@ MOST_CALIBRATION_TOKENS = 10**7
 
 OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Words = Annotated[list[str], OneOrMany]
+Location = Annotated[str, AfterValidator(lambda value: expanduser(value.strip())), Field(min_length=1)]
 
 
 def _known_types(validation: ValidationInfo) -> KnownTypes:
@@ -68,6 +69,8 @@ class Section(BaseModel, coerce_numbers_to_str=True):
 class Prompt(Section):
     text: str | None = None
     chat: str | None = None
+    image: Location | None = None
+    audio: Location | None = None
     expect: str | None = None
     max_tokens: int = Field(64, ge=1)
     temperature: float = Field(0.0, ge=0, le=10)
@@ -85,9 +88,6 @@ def _shorthand(key: str) -> BeforeValidator:
 
 def _repository(value: str) -> str:
     return address["id"] if (address := HUB_ADDRESS.fullmatch(value)) else value
-
-
-Location = Annotated[str, AfterValidator(lambda value: expanduser(value.strip())), Field(min_length=1)]
 
 
 class Origin(NamedTuple):
@@ -203,6 +203,9 @@ class Recipe(Section):
         return self
 
 
+AcceptableCheck = Literal["token_ids", "chat_template", "logits", "positions", "decoding", "vision", "audio"]
+
+
 class ModelEntry(Source):
     recipes: dict[RecipeName, Annotated[Recipe, _shorthand("size")]] = {}
     by_default: bool = True
@@ -215,9 +218,10 @@ class ModelEntry(Source):
     publish_to: Annotated[Location, AfterValidator(_repository)] | None = None
     card_text: Location | None = None
     publish_unquantized: bool = False
-    accept: Annotated[list[Literal["token_ids", "chat_template", "logits", "positions", "decoding"]], OneOrMany] = []
+    accept: Annotated[list[AcceptableCheck], OneOrMany] = []
     trust_remote_code: bool = False
     anonymous: bool = False
+    text_only: bool = False
     prompts: list[Annotated[Prompt, _shorthand("text")]] = []
 
     @model_validator(mode="after")
@@ -429,10 +433,9 @@ def is_ours(path: Path) -> bool:
     return bool(re.search(rb"(?im)^(quants|llama_cpp):|^ +source:", path.read_bytes()))
 
 
-Schema = TypeVar("Schema", bound=Section)
-
-
-def validated(schema: type[Schema], settings: Mapping[str, Any], where: str, types: KnownTypes | None = None) -> Schema:
+def validated[Schema: Section](
+    schema: type[Schema], settings: Mapping[str, Any], where: str, types: KnownTypes | None = None
+) -> Schema:
     try:
         return schema.model_validate(settings, context=types)
     except ValidationError as error:

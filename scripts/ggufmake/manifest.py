@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NotRequired, Required, TypedDict, cast
+lazy from importlib.metadata import version
 
 import ggufmake
 from ggufmake import digests, files, paths
@@ -12,6 +13,8 @@ from ggufmake.errors import UserError
 from ggufmake.revisions import EDITIONS, REVISIONS
 
 FORMAT = 1
+# The `type` of a projector, unquantized and at q8_0.
+PROJECTOR, SMALL_PROJECTOR = "mmproj", "mmproj-q8_0"
 PACKAGES = ("transformers", "tokenizers", "torch", "numpy")
 
 
@@ -108,6 +111,10 @@ class Check(TypedDict, total=False):
     tolerance: float
     worst_token: float
     tensors: int
+    samples: int
+    dimensions: int
+    text_only: bool
+    quantized_before: str
 
 
 class Lineage(TypedDict):
@@ -148,8 +155,6 @@ class Manifest(Description, Part):
 
 
 def versions() -> dict[str, str]:
-    from importlib.metadata import version
-
     return {"ggufmake": ggufmake.__version__} | {package: version(package) for package in PACKAGES}
 
 
@@ -213,3 +218,13 @@ def read(gguf: Path) -> Manifest:
     if digests.of(gguf) != content["sha256"]:
         raise UserError(f"{gguf} has changed since it was checked.", "Move it away, and run the command again.")
     return content
+
+
+def projector_beside(gguf: Path) -> Path | None:
+    """The one that was made from the same source as this file."""
+    with suppress(UserError):
+        record = load(paths.manifest_of(gguf.with_name(paths.SPLIT_PART.sub("", gguf.name))))
+        projector = gguf.with_name(Path(paths.PROJECTOR.format(model=record["model"])).name)
+        if projector.is_file() and load(paths.manifest_of(projector))["source"]["files"] == record["source"]["files"]:
+            return projector
+    return None

@@ -58,4 +58,5 @@ class KnownTypes:
         """Whether two models could have a file of one name, on a disk that ignores letter case too."""
         short, long = sorted((one.lower(), other.lower()), key=len)
         stem, _, suffix = long.rpartition("-")
-        return short == long or (stem == short and suffix in (*self.files, "lora", *recipes))
+        is_projector = long in (f"mmproj-{short}", f"mmproj-{short}-q8_0")
+        return short == long or is_projector or (stem == short and suffix in (*self.files, "lora", *recipes))

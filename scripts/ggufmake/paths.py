@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+lazy import platformdirs
+
 PACKAGE = Path(__file__).parent
 # A wheel carries the workflow inside the package; a checkout has it at the top.
 WORKFLOW = PACKAGE / "workflow" if (PACKAGE / "workflow").is_dir() else PACKAGE.parent.parent
@@ -44,6 +46,10 @@ BASE = "models/gguf/{model}.gguf"
 BASE_MANIFEST = "models/gguf/{model}.json"
 LORA = "models/gguf/{model}-lora.gguf"
 LORA_MANIFEST = "models/gguf/{model}-lora.json"
+PROJECTOR = "models/gguf/mmproj-{model}.gguf"
+PROJECTOR_MANIFEST = "models/gguf/mmproj-{model}.json"
+SMALL_PROJECTOR = "models/gguf/mmproj-{model}-q8_0.gguf"
+SMALL_PROJECTOR_MANIFEST = "models/gguf/mmproj-{model}-q8_0.json"
 CORPUS = "models/imatrix/{model}.corpus.txt"
 IMATRIX = "models/imatrix/{model}.imatrix.gguf"
 IMATRIX_RECORD = "models/imatrix/{model}.imatrix.json"
@@ -99,8 +105,6 @@ def manifest_of(gguf: Path) -> Path:
 
 def cache() -> Path:
     """The per-user cache, which all work folders share."""
-    import platformdirs
-
     return Path(os.environ.get("GGUFMAKE_CACHE") or platformdirs.user_cache_path("ggufmake")).expanduser().absolute()
 
 

@@ -31,6 +31,7 @@ class Quantized:
     model: str
     files: list[QuantizedFile]
     adapter: Path | None
+    projector: Path | None
     report: Path | None
     recommended: str | None
 
@@ -41,8 +42,9 @@ class Quantized:
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
         made = [QuantizedFile(**file | {"path": Path(file["path"])}) for file in content["files"]]
-        adapter, report = (content[key] and Path(content[key]) for key in ("adapter", "report"))
-        return cls(content["model"], made, adapter, report, content["recommended"])
+        besides = (content[key] and Path(content[key]) for key in ("adapter", "projector", "report"))
+        adapter, projector, report = besides
+        return cls(content["model"], made, adapter, projector, report, content["recommended"])
 
 
 def gather(model: str, quants: list[str], made: list[str], has_report: bool) -> Quantized:
@@ -59,6 +61,10 @@ def gather(model: str, quants: list[str], made: list[str], has_report: bool) -> 
             path(paths.QUANT, quant), quant, record["size"], record["sha256"], bits, record["checks"], replies
         )
 
-    adapter = path(paths.LORA) if paths.LORA.format(model=model) in made else None
+    adapter, projector = (
+        path(each) if each.format(model=model) in made else None for each in (paths.LORA, paths.PROJECTOR)
+    )
     advice = files.read_json(path(paths.REPORT_DATA))["recommendation"]["type"] if has_report else None
-    return Quantized(model, list(map(describe, quants)), adapter, path(paths.REPORT) if has_report else None, advice)
+    return Quantized(
+        model, list(map(describe, quants)), adapter, projector, path(paths.REPORT) if has_report else None, advice
+    )

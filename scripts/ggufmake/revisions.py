@@ -14,6 +14,8 @@ REVISIONS = {
     "convert": 1,
     "import_gguf": 1,
     "convert_adapter": 1,
+    "projector": 1,
+    "quantize_projector": 1,
     "corpus": 1,
     "imatrix": 1,
     "inspect_imatrix": 1,
@@ -37,6 +39,14 @@ REVISIONS = {
 
 # By the rule that writes a GGUF. Raise one whenever the same inputs give other bytes, right or wrong. Nothing goes
 # stale, but manifests record it, so that `ggufmake rebuild` knows beforehand that it cannot give the old bytes.
-EDITIONS = {"convert": 2, "import_gguf": 1, "convert_adapter": 2, "quantize": 1, "tune": 1}
+EDITIONS = {
+    "convert": 2,
+    "import_gguf": 1,
+    "convert_adapter": 2,
+    "projector": 1,
+    "quantize_projector": 1,
+    "quantize": 1,
+    "tune": 1,
+}
 # A rule and two of its editions that differ only for a few sources. `rebuild` warns of these, and tries.
 MOSTLY_ALIKE = {("convert", 1, 2), ("convert_adapter", 1, 2)}

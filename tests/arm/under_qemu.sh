@@ -18,11 +18,15 @@ if [[ ! -e $folder/root ]]; then
   apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o "Dir::State=$folder/apt"
     -o "Dir::State::status=$folder/apt/status" -o "Dir::Cache=$folder/apt" -o Debug::NoLocking=1)
   "${apt[@]}" update
-  "${apt[@]}" install --download-only --no-install-recommends python3 libstdc++6
+  "${apt[@]}" install --download-only --no-install-recommends libstdc++6
   for package in "$folder"/apt/archives/*.deb; do dpkg --extract "$package" "$folder/unpacking"; done
   mv "$folder/unpacking" "$folder/root"
 fi
-arm_python=(qemu-aarch64 -cpu neoverse-n1 -L "$folder/root" "$folder/root/usr/bin/python3")
+if [[ ! -e $folder/python ]]; then
+  CONDA_OVERRIDE_GLIBC=2.28 micromamba create --yes --quiet --prefix "$folder/python" --platform linux-aarch64 \
+    --channel conda-forge "python=$(cat .python-version)"
+fi
+arm_python=(qemu-aarch64 -cpu neoverse-n1 -L "$folder/root" "$folder/python/bin/python3")
 
 if [[ ! -e $folder/packages ]]; then
   version=$("${arm_python[@]}" -c 'import platform; print(platform.python_version())')
@@ -40,8 +44,9 @@ if [[ ! -e $build/library.done ]]; then
     -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_C_FLAGS="-ffp-contract=$CONTRACT" -DGGML_OPENMP=OFF \
     -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_APP=OFF
   cmake --build "$build/cmake" --target ggml-base
-  python -c 'import json; from ggufmake.llama import headers, tree; print(json.dumps(headers.declarations(tree.PINNED)))' \
-    >"$build/declarations.json"
+  python -c 'import json; from ggufmake.llama import build, headers, tree
+print(json.dumps(headers.declarations(tree.PINNED, build.HEADERS["library"])))' \
+    >"$build/library.declarations.json"
   printf cmake >"$build/library.done"
 fi
 

@@ -8,6 +8,7 @@ from ggufmake import config, paths
 from ggufmake.errors import UserError
 from ggufmake.source import selection
 from ggufmake.source.snapshot import read_object
+lazy from ggufmake.hub import repository
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -17,8 +18,6 @@ def _is_only_an_adapter(names: list[str]) -> bool:
 
 
 def _on_hub(source: config.Source) -> dict[str, Any] | None:
-    from ggufmake.hub import repository
-
     with suppress(UserError):  # the download will say what is wrong
         commit = repository.resolve(source.source, source.revision)
         if _is_only_an_adapter([name for name in commit.files if "/" not in name]):

@@ -10,6 +10,7 @@ from ggufmake.commands.vetting.verdict import FAILED, Verdict
 from ggufmake.errors import UserError
 from ggufmake.llama import isolation
 from ggufmake.llama.whole_gguf import WholeGguf
+lazy from ggufmake.commands.vetting import vet
 
 
 def _describe(verdict: Verdict) -> str:
@@ -81,8 +82,6 @@ def check(
         gguf.require_model()
         target = _copys_name(gguf, output) if repair else None
         original = sources.find(gguf, source, revision, build.tree)
-        from ggufmake.commands.vetting import vet  # torch takes seconds to import
-
         with any_gguf.scratch(original.size * (2 if original.merged else 1)) as scratch:
             finding = vet.vet(gguf, original, build, scratch)
         verdict = finding.verdict

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+lazy from ggufmake.driver import launch
+
 PATH = click.Path(path_type=Path)
 # For a command that hands every option that it does not know to Snakemake.
 PASSING_ON = {"ignore_unknown_options": True}
@@ -19,8 +21,6 @@ passed_on = click.argument("passed", nargs=-1, type=click.UNPROCESSED, metavar="
 
 def _heed_verbose(_context: click.Context, _option: click.Parameter, is_given: bool) -> None:
     if is_given:
-        from ggufmake.driver import launch
-
         launch.verbosity[:] = ["--verbose", "--quiet", "host"]  # which replaces the command's own --quiet
 
 

@@ -34,6 +34,7 @@ class _Command(click.Command):
 @click.option("--calibration-text", metavar="FILE", help="The text for --imatrix and --size; by default the model's.")
 @click.option("--adapter", metavar="SOURCE", help="A PEFT LoRA to merge in. The files are named after it.")
 @click.option("--merge/--no-merge", default=True, help="With --no-merge, the adapter becomes a GGUF of its own.")
+@click.option("--text-only", is_flag=True, help="Leave out the vision or audio part of a model.")
 @click.option("--report", is_flag=True, help="Measure the files too, and say which one to use.")
 @click.option("--small-disk", is_flag=True, help="Delete the download and the unquantized file once they have served.")
 @options.as_json
@@ -56,9 +57,9 @@ def quantize(
         targets = [paths.QUANT_SUMMARY.format(model=chosen.name, quant=quant) for quant in chosen.quants]
     else:
         targets = [pattern.format(model=chosen.name) for pattern in (paths.SUMMARY, *[paths.REPORT] * report)]
-    made = ending.products(chosen.settings, chosen.name, chosen.quants)
+    made = partial(ending.products, chosen.settings, chosen.name, chosen.quants)
     ending.answer.as_json = as_json
-    ending.answer.files = lambda: made + [paths.REPORT.format(model=chosen.name)] * report
-    ending.answer.description = lambda: asdict(results.gather(chosen.name, chosen.quants, made, report))
+    ending.answer.files = lambda: made() + [paths.REPORT.format(model=chosen.name)] * report
+    ending.answer.description = lambda: asdict(results.gather(chosen.name, chosen.quants, made(), report))
     ending.answer.afterwards = partial(unconfigured.remember, chosen)
     launch.become_snakemake([*rest, *launch.options(chosen.config_files, None), "--", *targets])

@@ -42,6 +42,8 @@ def _settings(record: Manifest) -> dict[str, object]:
         "stop_tokens": recorded["stop_tokens"],
         "accept": list(dict.fromkeys([*recorded["accept"], *(["logits"] if is_unproved else [])])),
         "anonymous": recorded.get("anonymous", True),  # before this setting, no file named its source
+        # Nor did any have a projector.
+        "text_only": record["checks"].get("tensors", {}).get("text_only", "anonymous" not in recorded),
     }
 
 
@@ -94,7 +96,8 @@ def _differences(label: str, recorded: Any, actual: Any) -> Iterator[str]:
 
 
 def _refuse_overwriting(record: Manifest, target: Path, origin: Path) -> None:
-    base = Path(paths.BASE.format(model=record["model"]))
+    is_projector = "projector" in _rules_behind(record)
+    base = Path((paths.PROJECTOR if is_projector else paths.BASE).format(model=record["model"]))
     expected = {
         target: record["sha256"],
         base: (record["inputs"]["unquantized"] if "inputs" in record else record)["sha256"],
@@ -108,6 +111,8 @@ def _refuse_overwriting(record: Manifest, target: Path, origin: Path) -> None:
 def _rules_behind(record: Manifest) -> list[str]:
     if record.get("type") == "lora":
         return ["convert_adapter"]
+    if record.get("type") in (manifest.PROJECTOR, manifest.SMALL_PROJECTOR):
+        return ["projector", *["quantize_projector"] * ("inputs" in record)]
     first = "import_gguf" if "import_gguf" in record.get("editions", {}) else "convert"
     return [first, *(["tune"] if "recipe" in record else ["quantize"] if "inputs" in record else [])]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from ggufmake import console, paths
+from ggufmake import console, manifest, paths
 from ggufmake.commands import any_gguf, options, unconfigured
 from ggufmake.driver import launch
 from ggufmake.errors import UserError
@@ -109,8 +109,9 @@ def prepare(request: ServerRequest) -> Ready:
         remedy = "Name a whole model or the first part of a split one, and any adapter with --adapter."
         raise UserError(str(error).rpartition("\n")[0], remedy) from None
     with model:
+        model.require_plain_decoder("serve")
         if not model.embeds and not model.metadata("tokenizer.chat_template"):
             console.say(f"{file.name} has no chat template. llama.cpp will use ChatML, which the model may not know.")
         threads = ["--threads", str(request.cores)] if request.cores else []
-        own = server.model_options(model, file, request.context, adapter)
+        own = server.model_options(model, file, request.context, adapter, manifest.projector_beside(file))
         return Ready(file.name, programs, [*own, *threads, *request.passed], model.embeds)

@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from ggufmake import config, console, files, paths, records
 from ggufmake.commands import options
-from ggufmake.driver import configuring, launch
+from ggufmake.driver import configuring, launch, projectors
 from ggufmake.driver.freshness import Freshness
 from ggufmake.driver.sizing import size_of
 from ggufmake.driver.step import Step
@@ -47,6 +47,7 @@ def _targets(settings: config.Config, model: str, is_configured: bool) -> Iterat
     patterns = [(paths.BASE, "", entry.by_default and not settings.small_disk)]
     patterns += [(paths.QUANT, quant, entry.by_default and quant in configured) for quant in dict.fromkeys(quants)]
     patterns += [(paths.LORA, "", False)] if entry.adapter and not entry.adapter.merge else []
+    patterns += [(paths.PROJECTOR, "", False), (paths.SMALL_PROJECTOR, "", False)] * projectors.has_one(model)
     patterns += [(paths.CORPUS, "", False), (paths.IMATRIX, "", False)]
     if is_configured and configured:
         patterns += [(paths.SUMMARY, "", entry.by_default), (paths.REPORT, "", False)]

@@ -34,6 +34,7 @@ class Request:
     name: str | None = None
     adapter: str | None = None
     merge: bool = True
+    text_only: bool = False
     imatrix: bool | str = False
     calibration_text: str | None = None
     sizes: Sequence[str] = ()
@@ -138,6 +139,7 @@ def _entry(request: Request) -> tuple[str, dict[str, Any]]:
     further = {
         "adapter": adapter and adapter | {"merge": request.merge},
         "imatrix": request.imatrix,
+        "text_only": request.text_only,
         "calibration_text": request.calibration_text,
     }
     return name, given | {key: value for key, value in further.items() if value}
@@ -166,6 +168,7 @@ def _refuse_contradicting(name: str, own: config.ModelEntry, request: Request, e
         raise UserError(f"The config has a model {name}, from another source or revision: {own.source}.", RENAME)
     differs = {
         "imatrix": request.imatrix and entry.imatrix != own.imatrix,
+        "text_only": request.text_only and not own.text_only,
         "calibration_text": entry.calibration_text and entry.calibration_text != own.calibration_text,
         "adapter": entry.adapter
         and not (own.adapter and own.adapter.merge == entry.adapter.merge and _is_at(entry.adapter, own.adapter)),

@@ -23,6 +23,8 @@ from ggufmake.hub import checksums
 from ggufmake.llama.build import Build
 from ggufmake.manifest import deciding
 from ggufmake.records import Made, Record, Watched
+lazy from ggufmake.stages.evaluate import passages
+lazy from ggufmake.stages.imatrix import corpus, gathered
 
 Json = dict[str, Any]
 # What the evidence may lack, or hold in another form.
@@ -77,11 +79,9 @@ def claim(step: Step) -> Record | None:
             ours = [first, *ours] if any(path.suffix == ".json" for path in ours) else []
         else:
             ours = [path for path in map(Path, step.outputs) if path.is_file() and _is_ours(step, path)]
-        if step.rule == "corpus" and ours:
-            from ggufmake.stages.imatrix import gathered
-
-            if gathered.load(first, _json(paths.BASE_MANIFEST, step.model).get("sha256", "")):
-                ours.append(gathered.place(first))
+        base = _json(paths.BASE_MANIFEST, step.model) if step.rule == "corpus" and ours else None
+        if base is not None and gathered.load(first, base.get("sha256", "")):
+            ours.append(gathered.place(first))
         outputs |= {str(path): Made.of(path) for path in ours}
         model = _json(step.manifest).get("model", step.model) if step.manifest else step.model
         return Record(step.rule, model, outputs, None, adopted=True) if ours else None
@@ -119,7 +119,7 @@ class _Traces:
             ("resolve_revision", "resolve_adapter"): self._commit,
             ("download", "download_adapter"): self._snapshot,
             ("pad_vocab",): self._vocabulary,
-            ("convert", "convert_adapter", "quantize", "tune"): self._gguf,
+            ("convert", "projector", "convert_adapter", "quantize", "tune"): self._gguf,
             ("corpus",): self._corpus,
             ("imatrix",): self._imatrix,
             ("sensitivity", "recipe_options"): self._recipe_step,
@@ -203,7 +203,7 @@ class _Traces:
         inputs, build = manifest.get("inputs", {}), Build.parse(step.arguments["llama_cpp"])
         if not self._has_content(manifest["sha256"]) or deciding(manifest["llama_cpp"]) != deciding(build.identity()):
             return False
-        if step.rule == "convert":
+        if step.rule in ("convert", "projector"):
             same_settings = _set_only(manifest["settings"]) == _set_only(_parsed(step.arguments["settings"]))
             return same_settings and self._same_sources(manifest, "source", "adapter")
         if inputs["unquantized"]["sha256"] != self._input(paths.BASE):
@@ -233,8 +233,6 @@ class _Traces:
         return [inputs[kind]["sha256"] for inputs in current if inputs.get(kind)]
 
     def _corpus(self) -> bool:
-        from ggufmake.stages.imatrix import corpus
-
         measured, file = _json(paths.IMATRIX_RECORD, self._step.model), Path(self._first)
         used = self._uses("corpus")
         if measured.get("sha256") in self._uses("imatrix"):
@@ -272,8 +270,6 @@ class _Traces:
         return self._step.rule == "sensitivity" and self._same_job()
 
     def _passages(self) -> bool:
-        from ggufmake.stages.evaluate import passages
-
         arguments, base = self._step.arguments, Path(paths.BASE.format(model=self._step.model))
         if not self._same_job() or not arguments["location"]:
             return self._same_job()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ggufmake import console, files, paths
 from ggufmake.driver.configuring import RunConfig
@@ -15,10 +15,10 @@ from ggufmake.driver.freeing import CONVERTING_RULES
 from ggufmake.driver.sizing import size_of
 from ggufmake.driver.step import Step
 from ggufmake.errors import UserError
-from ggufmake.source import selection
-
-if TYPE_CHECKING:
-    from ggufmake.hub.repository import Commit
+from ggufmake.source import prequantized, selection
+lazy from ggufmake.hub import repository
+lazy from ggufmake.hub.repository import Commit
+lazy from ggufmake.llama import forecast
 
 # A vocabulary in its several forms, the small files and the reports.
 SMALL_FILES_SHARE, MOST_SMALL_FILES = 0.05, 100 * 10**6
@@ -70,10 +70,12 @@ class FileSizes:
             self.weights = sum(size_of(self._folder / name) for name in names)
         elif not self._entry.is_folder and (snapshot := Path(paths.SNAPSHOT.format(model=name))).exists():
             self._folder = Path(files.read_json(snapshot)["folder"])
+        # A source that is quantized already is decoded into scratch space.
+        growth = prequantized.growth(self._shape) if "convert" in rules else 1
+        self.weights = int(self.weights * growth)
+        self.decoded = self.weights if growth > 1 else 0
 
     def _list_commit(self, record: Path) -> None:
-        from ggufmake.hub import repository
-
         if "resolve_revision" in self._rules:
             commit = repository.resolve(self._entry.source, self._entry.revision)
         else:
@@ -94,8 +96,6 @@ class FileSizes:
         """The text model's part of config.json, if that can be had."""
         with suppress(OSError, UserError, KeyError, TypeError):
             if self._commit and self._care is Care.CLOSE:
-                from ggufmake.hub import repository
-
                 repository.fetch(self._commit, ["config.json"], self._folder)
             config = files.read_json(self._folder / "config.json")
             return dict(config | (config.get("text_config") or {}))
@@ -115,11 +115,11 @@ class FileSizes:
         if self._care is Care.HIGH:
             return self.weights / 2 * max(most_bits, 9)
         if self._care is Care.CLOSE and "convert" not in self._rules and not variant:
-            from ggufmake.llama import forecast
-
             return forecast.size(self._config.build, self._base, quant, self._config.uses_imatrix(self._name, quant))
         is_float32 = "float32" in (self._shape.get("dtype"), self._shape.get("torch_dtype"))
-        parameters = (self._commit and self._commit.parameters) or self.weights / (4 if is_float32 else 2)
+        parameters = (self._commit and self._commit.parameters) or self.weights / (
+            4 if is_float32 or self.decoded else 2
+        )
         head, head_bits = self._width * (self._shape.get("vocab_size") or 0), max(bits, 6.6)
         if variant:
             head, head_bits = head * (1 if self._shape.get("tie_word_embeddings") else 2), max(most_bits, 6.6)
@@ -143,7 +143,11 @@ def _sizes(config: RunConfig, model: FileSizes, step: Step) -> tuple[str, float,
         case "download":
             return "downloads", model.to_download, 0
         case "convert" | "import_gguf":
-            return "unquantized files", model.weights + min(SMALL_FILES_SHARE * model.weights, MOST_SMALL_FILES), merged
+            return (
+                "unquantized files",
+                model.weights + min(SMALL_FILES_SHARE * model.weights, MOST_SMALL_FILES),
+                merged + model.decoded,
+            )
         case "quantize":
             is_staged = config.fast_encoders and quant in PARTLY_ENCODED
             return "quantized files", (size := model.quantized(quant)), is_staged * size

@@ -9,6 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+lazy from rich.console import Console
+lazy from rich.live import Live
+lazy from rich.progress_bar import ProgressBar
+lazy from rich.table import Column, Table
+lazy from rich.text import Text
+
 from ggufmake import console
 
 TICK = 0.1
@@ -65,18 +71,11 @@ class _Terminal:
     """The live lines, which rich keeps below whatever else is printed."""
 
     def __init__(self, has_colour: bool) -> None:
-        from rich.console import Console
-        from rich.live import Live
-
         self._console = Console(file=console.terminal(), no_color=None if has_colour else True, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
         self._live.start()
 
     def draw(self, steps: list[Running]) -> None:
-        from rich.progress_bar import ProgressBar
-        from rich.table import Column, Table
-        from rich.text import Text
-
         columns = [Column(width=7), Column(ratio=1, no_wrap=True), Column(width=BAR_WIDTH)]
         columns += [Column(width=4, justify="right"), Column(width=11, justify="right", no_wrap=True)]
         table = Table.grid(*columns, padding=(0, 1, 0, 0), expand=True)
@@ -90,8 +89,6 @@ class _Terminal:
         self._live.update(table, refresh=True)
 
     def ended(self, outcome: str, title: str, detail: str) -> None:
-        from rich.text import Text
-
         line = Text.assemble((f"{outcome:8}", COLOURS[outcome]), console.inert(title), (f" ({detail})", "dim"))
         self._console.print(line, soft_wrap=True)
 

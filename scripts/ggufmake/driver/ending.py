@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggufmake import console, files, paths
-from ggufmake.driver import job, preview
+from ggufmake.driver import job, preview, projectors
 from ggufmake.driver.configuring import RunConfig
 from ggufmake.driver.snakemake_internals import Target, Workflow
 from ggufmake.errors import ERROR_PREFIX
@@ -95,10 +95,11 @@ def _asked_files(config: RunConfig, workflow: Workflow) -> list[str]:
 
 
 def products(config: RunConfig, model: str, quants: list[str] | None = None) -> list[str]:
-    """A model's quantized files, and its adapter if that is a file of its own."""
+    """A model's quantized files, its projector, and its adapter if that is a file of its own."""
     made = [paths.QUANT.format(model=model, quant=quant) for quant in quants or config.quants_of(model)]
     adapter = config.models[model].adapter
-    return made + ([paths.LORA.format(model=model)] if made and adapter and not adapter.merge else [])
+    besides = [paths.PROJECTOR] * projectors.has_one(model) + [paths.LORA] * bool(adapter and not adapter.merge)
+    return made + [pattern.format(model=model) for pattern in besides if made]
 
 
 def _print_answer(config: RunConfig, workflow: Workflow) -> None:

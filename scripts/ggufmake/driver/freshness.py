@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from ggufmake import files, manifest, paths, records
-from ggufmake.driver import adoption
+from ggufmake.driver import adoption, projectors
 from ggufmake.driver.step import Step
 from ggufmake.errors import UserError
 from ggufmake.manifest import Manifest
@@ -76,12 +76,16 @@ class Freshness:
         self._verdicts: dict[Step, Verdict | None] = {}
         self._finished: set[Step] = set()
         self._state = cache(self._find_state)
+        self._pruning = projectors.Pruning(steps, asked)
+        self._needless = self._pruning.apply()
         self.pending = self._plan()
 
     def finish(self, step: Step) -> None:
         self._finished.add(step)
         self._records[step] = records.load(step.outputs[0])
         affected = {step}
+        if step.rule == "download":
+            self._needless = self._pruning.apply()
         for later in self._steps:
             if later is step or not affected.isdisjoint(self._before(later)):
                 affected.add(later)
@@ -90,9 +94,9 @@ class Freshness:
 
     def needed(self) -> set[str]:
         """The files that a step may yet read or write."""
-        unsettled = set(self.pending)
+        unsettled, over = set(self.pending), self._finished | self._needless
         for step in self._steps:  # a file that is made again may come out differently
-            if step not in self._finished and not unsettled.isdisjoint(self._before(step)):
+            if step not in over and not unsettled.isdisjoint(self._before(step)):
                 unsettled.add(step)
         return _files_of(unsettled)
 
@@ -133,7 +137,7 @@ class Freshness:
 
     def _judge(self, step: Step) -> Verdict | None:
         """Whether the step's result would change, whatever has become of its files."""
-        if step in self._finished:
+        if step in self._finished or step in self._needless:
             return None
         if step in self._forced:
             return Verdict(Need.RUN, "it was forced")
@@ -197,7 +201,7 @@ class Freshness:
                 self._verdicts[step] = self._judge(step)
         asked = {path for target in self._asked for path in self._all_outputs(self._makers[target])}
         read: set[str] = set()
-        relevant = {self._makers[path] for path in self._asked} | self._forced
+        relevant = {self._makers[path] for path in self._asked} | (self._forced - self._needless)
         pending = {}
         for step in reversed(self._steps):
             if step not in relevant:

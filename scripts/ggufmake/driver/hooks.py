@@ -40,7 +40,7 @@ def begin(workflow: Workflow) -> Plan:
         went_on=partial(freeing.free_what_has_served, settings),
     )
     workflow.at_the_end(partial(ending.close, settings, workflow))
-    return Plan(settings, workflow.forces_targets)
+    return Plan(settings, workflow.forces_targets, workflow.is_cluster_job)
 
 
 def _join_as_module(workflow: Workflow) -> None:

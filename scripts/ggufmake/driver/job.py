@@ -7,7 +7,6 @@ the scratch folder, and it ends the job when the run that started it has died.
 
 import argparse
 import errno
-import importlib
 import inspect
 import json
 import os
@@ -23,7 +22,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ggufmake import console, digests, files, paths
+lazy import psutil
+
+from ggufmake import console, digests, files, imports, paths
 from ggufmake.driver.step import Step
 from ggufmake.errors import ERROR_PREFIX, UserError
 from ggufmake.llama import gpu
@@ -97,7 +98,7 @@ def work(name: str, arguments: list[str], step: Step, watch: Watch, staged: Path
     arguments = [str(staged / Path(word).name) if word in step.outputs else word for word in arguments]
     try:
         staged.mkdir()
-        call(getattr(importlib.import_module(f"ggufmake.stages.{module}"), function), arguments)
+        call(getattr(imports.without_collecting(f"ggufmake.stages.{module}"), function), arguments)
         record = step.record_of(staged)
         watch.check()
         step.commit(record, staged)
@@ -116,8 +117,6 @@ def work(name: str, arguments: list[str], step: Step, watch: Watch, staged: Path
 
 
 def stop_descendants(*_: object) -> None:
-    import psutil
-
     stopping.set()
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):

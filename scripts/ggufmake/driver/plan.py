@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 
 from pydantic import BaseModel
 
-from ggufmake import manifest, paths, records
-from ggufmake.config import Adapter, Recipe, Source, Variant
+from ggufmake import digests, manifest, paths, records
+from ggufmake.config import Adapter, Prompt, Recipe, Source, Variant
+from ggufmake.driver import projectors
 from ggufmake.driver.configuring import RunConfig
 from ggufmake.driver.step import Param
 from ggufmake.errors import UserError, ending_the_run
@@ -32,9 +33,19 @@ def _with_ordered_pins(section: Recipe | Variant) -> Param:
     return Param(param.argument, param.value | {"pin": [list(pin) for pin in section.pin.items()]})
 
 
+@ending_the_run()
+def _with_media_by_content(prompt: Prompt) -> dict[str, Any]:
+    settings = _settings(prompt).value
+    for key in settings.keys() & {"image", "audio"}:
+        if not Path(settings[key]).is_file():
+            raise UserError(f"A prompt's {key}, {settings[key]}, is not a file.", "Check its path.")
+        settings[key] = digests.of(Path(settings[key]))
+    return dict(settings)
+
+
 class Plan:
-    def __init__(self, config: RunConfig, forces_targets: bool = False) -> None:
-        self.config, self._forces_targets = config, forces_targets
+    def __init__(self, config: RunConfig, forces_targets: bool = False, is_cluster_job: bool = False) -> None:
+        self.config, self._forces_targets, self._is_cluster_job = config, forces_targets, is_cluster_job
         self.model_pattern = "|".join(map(re.escape, config.models))
         recipes = sorted(map(re.escape, config.recipe_names))
         self.type_pattern = f"(?i:{'|'.join(map(re.escape, config.types.files))})"
@@ -74,13 +85,27 @@ class Plan:
             return Param("own code", "own code")
         return Param("optional" if "logits" in entry.accept else "built in")
 
+    def text_only(self, wildcards: Wildcards) -> Param:
+        return Param("true", True) if self.config.models[wildcards.model].text_only else Param("false")
+
+    def projector(self, wildcards: Wildcards) -> list[str]:
+        """Every model is taken to have one, until projectors.py finds otherwise."""
+        entry = self.config.models[wildcards.model]
+        if entry.is_gguf or entry.text_only or (self._is_cluster_job and not projectors.has_one(wildcards.model)):
+            return []
+        return [pattern.format(model=wildcards.model) for pattern in (paths.PROJECTOR, paths.PROJECTOR_MANIFEST)]
+
+    def projector_settings(self, wildcards: Wildcards) -> Param:
+        entry = self.config.models[wildcards.model]
+        return Param(self.conversion_settings(wildcards).argument, _settings(entry, "accept", "anonymous").value)
+
     def pattern_of_models(self, from_gguf: bool) -> str:
         names = [name for name, entry in self.config.models.items() if entry.is_gguf == from_gguf]
         return "|".join(map(re.escape, names)) or "(?!)"
 
     def prompts(self, wildcards: Wildcards) -> Param:
         prompts = self.config.models[wildcards.model].prompts
-        return Param(json.dumps([each.model_dump() for each in prompts]), [_settings(each).value for each in prompts])
+        return Param(json.dumps([each.model_dump() for each in prompts]), list(map(_with_media_by_content, prompts)))
 
     @ending_the_run()
     def _adapter(self, model: str) -> Adapter:
@@ -99,11 +124,11 @@ class Plan:
         return paths.ADAPTER_SNAPSHOT.format(model=wildcards.model)
 
     @property
-    def model_source(self) -> "SourcePlan":
+    def model_source(self) -> SourcePlan:
         return SourcePlan(self.config.models.__getitem__, paths.REVISION, self._forces_targets)
 
     @property
-    def adapter_source(self) -> "SourcePlan":
+    def adapter_source(self) -> SourcePlan:
         return SourcePlan(self._adapter, paths.ADAPTER_REVISION, self._forces_targets)
 
     def lora(self, wildcards: Wildcards) -> list[str]:
@@ -150,7 +175,8 @@ class Plan:
         raise UserError(f"`quants` lists no type that {model} has.", remedy)
 
     def unknown_gguf_pattern(self) -> str:
-        return rf"(?!(?:{self.model_pattern})(?:-{self.quant_pattern}|-lora)?\.(?:gguf|json)$)[^/]+"
+        models, projected = f"(?:{self.model_pattern})", f"(?:{self.pattern_of_models(from_gguf=False)})"
+        return rf"(?!(?:{models}(?:-{self.quant_pattern}|-lora)?|mmproj-{projected}(?:-q8_0)?)\.(?:gguf|json)$)[^/]+"
 
     def unknown_report_pattern(self) -> str:
         reports = rf"summary\.txt$|index\.(?:html|json|txt)$|{self.quant_pattern}\."
@@ -163,7 +189,7 @@ class Plan:
         model, slash, report = wildcards.name.partition("/")
         quant = report.partition(".")[0] if report.count(".") > 1 else ""
         if not slash:
-            stem = re.sub(r"\.(gguf|json)$", "", model)
+            stem = re.sub(r"^mmproj-|\.(gguf|json)$", "", model)
             prefixes = [name for name in models if stem.startswith(f"{name}-")]
             model = max(prefixes, key=len) if prefixes else re.sub(f"-{self.quant_pattern}$", "", stem)
             quant = stem[len(model) + 1 :]

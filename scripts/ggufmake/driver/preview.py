@@ -17,6 +17,7 @@ COSTS = {
     "convert": (4, 7), "import_gguf": (2, 3), "convert_adapter": (5, 4), "quantize": (1, 3), "stats": (1, 1),
     "smoke": (1, 1.5), "corpus": (15, 170), "imatrix": (2, 90), "sensitivity": (30, 420), "tune": (20, 380),
     "passages": (10, 50), "reference": (5, 50), "score": (10, 55), "speed": (6, 20), "publish": (1, 0.2),
+    "projector": (60, 20),
 }  # fmt: skip
 BOOKKEEPING = (0.5, 0)
 # The IQ types below four bits search a codebook.
@@ -24,7 +25,7 @@ SEARCHING_TYPE, SEARCHING_COST = re.compile("iq[123]"), (2, 20)
 SCALED_BY_TOKENS, SCALED_BY_EFFORT = ("corpus", "imatrix", "sensitivity", "tune"), ("passages", "reference", "score")
 USUAL_TOKENS = 16384
 BYTES_PER_SECOND = 50e6
-COMPILING_CORE_SECONDS = {"library": 100}
+COMPILING_CORE_SECONDS = {"library": 100, "multimodal": 100}
 COMPILING_ANY_PART = 30
 NOTHING_TO_DO = "Nothing to be done: everything is up to date."
 

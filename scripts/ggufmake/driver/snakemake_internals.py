@@ -15,7 +15,13 @@ from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
-from ggufmake import console, paths
+lazy from snakemake.api import SnakemakeApi
+lazy from snakemake.dag import DAG
+lazy from snakemake.jobs import Job, Reason
+lazy from snakemake.logging import ColorizingTextHandler
+lazy from snakemake.scheduling.job_scheduler import JobScheduler
+
+from ggufmake import console, imports, paths
 from ggufmake.driver import ordering
 from ggufmake.driver.freshness import CONDITION, Freshness, Need, Verdict
 from ggufmake.driver.step import ORIGINS, Param, Step
@@ -59,6 +65,17 @@ def _step(job: Any) -> Step:
     )
 
 
+def _without_pruned_inputs(declared: Any, step: Step) -> Any:
+    """Snakemake would wait for the projector of a model that has none."""
+    kept, real = type(declared)(), {*step.inputs, *step.means}
+    for name, value in declared._allitems():
+        start = len(kept)
+        kept.extend(path for path in (value if isinstance(value, list) else [value]) if path in real)
+        if name:
+            kept._set_name(name, start, end=len(kept) if isinstance(value, list) else None)
+    return kept
+
+
 def _override(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """Replaces a method with a function that gets Snakemake's own as its first argument."""
     original = getattr(owner, name)
@@ -74,8 +91,6 @@ def _override(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 def _protect_outputs(starting: Callable[[Step], None]) -> None:
     """Our jobs write in scratch space, and replace an output only with its checked successor."""
-    from snakemake.dag import DAG
-    from snakemake.jobs import Job
 
     @_override(Job, "remove_existing_output")
     async def before_a_job(original: Any, job: Any) -> None:
@@ -103,7 +118,6 @@ def _protect_outputs(starting: Callable[[Step], None]) -> None:
 
 def _outlive_the_reader() -> None:
     """Snakemake lets a broken pipe escape from any line that it logs, which leaves its scheduler waiting for ever."""
-    from snakemake.logging import ColorizingTextHandler
 
     @_override(ColorizingTextHandler, "emit")
     def emit(original: Any, handler: Any, record: Any) -> None:
@@ -114,8 +128,6 @@ def _outlive_the_reader() -> None:
 
 
 def _explain_with(reasons: dict[int, str]) -> None:
-    from snakemake.jobs import Reason
-
     @_override(Reason, "__str__")
     def text(original: Any, reason: Any) -> str:
         return reasons.get(id(reason)) or str(original(reason))
@@ -139,10 +151,11 @@ class Workflow:
         self._workflow = workflow
         self._reasons: dict[int, str] = {}
         self._others: set[Any] = set()
+        self._declared_inputs: dict[Any, Any] = {}
         self._modifier = workflow.modifier
         _our_names.update({self._modifier.modify_rulename(name): name for name in REVISIONS})
 
-    def is_same_run(self, other: "Workflow") -> bool:
+    def is_same_run(self, other: Workflow) -> bool:
         return self._workflow is other._workflow
 
     @property
@@ -160,7 +173,6 @@ class Workflow:
 
     def share_globals(self) -> None:
         """Snakemake would look for the variables of a module's shell commands in the outer workflow."""
-        from snakemake.jobs import Job
 
         @_override(Job, "format_wildcards")
         def with_ours(original: Any, job: Any, text: str, **variables: Any) -> Any:
@@ -270,8 +282,6 @@ class Workflow:
 
         `onsuccess` and `onerror` come earlier, and not at all in a module, a dry run or a run with nothing to do.
         """
-        from snakemake.api import SnakemakeApi
-
         outcomes: list[bool] = []
 
         @_override(type(self._workflow), "execute")
@@ -296,9 +306,6 @@ class Workflow:
 
     def decide_by_content(self, planned: Hook, starting: Hook, went_on: Hook) -> None:
         """The hooks are called once the plan stands, before the first job of a real run, and after each job."""
-        from snakemake.dag import DAG
-        from snakemake.scheduling.job_scheduler import JobScheduler
-
         _protect_outputs(self._starting)
         _outlive_the_reader()
         if self.is_cluster_job:
@@ -355,7 +362,8 @@ class Workflow:
                 continue
             awaited = sum(not dag.noneedrun_finished(earlier) for earlier in dag.dependencies[job])
             if _is_ours(job):
-                verdict = freshness.pending.get(_step(job))
+                if verdict := freshness.pending.get(_step(job)):
+                    job.input = _without_pruned_inputs(self._declared_inputs.setdefault(job, job.input), _step(job))
             else:
                 is_due = job in self._others or awaited or dag.needrun(job)
                 verdict = Verdict(Need.RUN, "") if is_due else None
@@ -382,7 +390,7 @@ def _cancel_timers() -> None:
 
 def main(arguments: list[str]) -> None:
     """Snakemake's command line, in this process, which then exits."""
-    from snakemake import cli
+    cli = imports.without_collecting("snakemake.cli")
 
     @_override(cli, "parse_args")
     def briefly(original: Any, words: list[str]) -> Any:

@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 
 from . import neighbours
 from .formats import ERROR_LANES, FORMATS, LATTICES, PANEL, PANEL_ROWS, SOURCE_BYTES, SOURCES
+lazy from .machine_code import run
 
 TYPES = frozenset(FORMATS)
 Floats = NDArray[np.float32]
 
 
 def _run(kernel: str, *arguments: int | NDArray[np.generic] | None) -> int:
-    from .machine_code import run  # loading LLVM takes longer than importing all the rest
-
     return run(kernel, *(value.ctypes.data if isinstance(value, np.ndarray) else value or 0 for value in arguments))
 
 

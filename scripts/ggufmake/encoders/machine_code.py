@@ -11,6 +11,9 @@ from pathlib import Path
 
 import llvmlite
 from llvmlite import binding as llvm
+lazy import platformdirs
+
+lazy from .kernels import source_code
 
 _lock = threading.Lock()
 _loaded: dict[str, tuple[Callable[..., int], llvm.ExecutionEngine]] = {}  # the engine owns the code's memory
@@ -41,15 +44,11 @@ def _folder() -> Path:
         digest.update(source.read_bytes())
     root: str | Path | None = os.environ.get("GGUFMAKE_CACHE")
     if not root:
-        import platformdirs
-
         root = platformdirs.user_cache_path("ggufmake")
     return Path(root, "encoders", digest.hexdigest()[:16])
 
 
 def _compile(name: str) -> bytes:
-    from .kernels import source_code
-
     features, target = _cpu()[1].split(","), _target()
     module = llvm.parse_assembly(source_code(name, 16 if "+avx512f" in features else 8 if "+avx2" in features else 4))
     module.triple, module.data_layout = target.triple, str(target.target_data)

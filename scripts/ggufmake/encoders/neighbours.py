@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .formats import GridShape
+lazy from .machine_code import stored
 
 CODE_BITS = 16  # a point's code is its levels, which share these evenly
 OVERREAD = 16  # lists are read up to this many entries at a time
@@ -73,8 +74,6 @@ def _build(shape: GridShape, points: NDArray[np.uint8]) -> bytes:
 
 @cache
 def _load(shape: GridShape, grid: bytes) -> NDArray[np.uint8]:
-    from .machine_code import stored
-
     points = np.frombuffer(grid, np.uint8).reshape(-1, shape.width)
     if points.max() != shape.levels - 1 or points[0].any():
         raise ValueError(f"expected a grid of {shape.levels} levels that starts at the origin")

@@ -18,7 +18,10 @@ SPLITTING_RULE = re.compile(r"((?:case LLAMA_VOCAB_PRE_TYPE_\w+:\s*)+)(regex_exp
 PRE_TOKENIZER = re.compile(r"if \((\s*tokenizer_pre == [^{]*)\{\s*pre_type = (\w+)([^}]*)\}")
 HEAD_TENSOR, ROPE_TENSOR = re.compile(r"tn\(LLM_TENSOR_OUTPUT,"), re.compile(r"tn\(LLM_TENSOR_ROPE_FREQS,")
 LONG_ROPE_TENSOR = re.compile(r"tn\(LLM_TENSOR_ROPE_FACTORS_LONG,")
+NEEDED_GATING = re.compile(r"get_key\(LLM_KV_EXPERT_GATING_FUNC, *[\w.]+\)")
 WINDOW_PATTERN = re.compile(r"load_swa_pattern\(ml, (\d+)([^)]*)\)")
+# The converter's tables of classes.
+TEXT_MODELS, PROJECTORS = "TEXT_MODEL_MAP", "MMPROJ_MODEL_MAP"
 # Older runtimes know these names too, so one of them stands for its family.
 USUAL_PRE_TOKENIZERS = [
     "gpt-2", "smollm", "llama-bpe", "qwen2", "dbrx", "qwen35", "gpt-4o", "tekken", "deepseek-v3", "falcon",
@@ -54,9 +57,9 @@ def read_types(tree: Tree) -> KnownTypes:
 
 
 @cache
-def architectures(tree: Tree) -> list[str]:
+def architectures(tree: Tree, table: str = TEXT_MODELS) -> list[str]:
     """Runs only the statements that fill the converter's table: to import the converter takes seconds."""
-    name, table = "conversion/__init__.py", "TEXT_MODEL_MAP"
+    name = "conversion/__init__.py"
     statements = [
         statement
         for statement in ast.parse(tree.read(name)).body
@@ -67,7 +70,7 @@ def architectures(tree: Tree) -> list[str]:
     try:
         exec(compile(ast.Module(list(statements), []), name, "exec"), variables)
         return list(variables[table])
-    except (NameError, KeyError):
+    except NameError, KeyError:
         raise tree.unfamiliar(f"its {table} cannot be read from {name}") from None
 
 
@@ -98,6 +101,7 @@ class Family:
     holds_a_head: bool
     takes_rope_factors: bool
     takes_a_long_rope: bool
+    needs_a_gating_function: bool
     # Without a list in the file, the first or the last of every so many layers attends to the whole text.
     window_period: int | None
     full_layer_is_first: bool
@@ -116,4 +120,4 @@ def family(tree: Tree, architecture: str) -> Family:
     windows = WINDOW_PATTERN.search(source)
     period, is_first = (int(windows[1]), "true" in windows[2]) if windows else (None, False)
     head, rope, long_rope = (bool(each.search(source)) for each in (HEAD_TENSOR, ROPE_TENSOR, LONG_ROPE_TENSOR))
-    return Family(head, rope, long_rope, period, is_first)
+    return Family(head, rope, long_rope, bool(NEEDED_GATING.search(source)), period, is_first)

@@ -12,6 +12,7 @@ from ggufmake.llama import cmake, jinja_engine, toolchain
 from ggufmake.llama.bindings import Bindings
 from ggufmake.llama.tree import PINNED, Tree
 from ggufmake.manifest import LlamaCppIdentity, OwnBuild
+lazy from ggufmake.llama import headers
 
 LIBRARY_SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
 GGML_LIBRARY = f"libggml-base{LIBRARY_SUFFIX}"
@@ -23,11 +24,14 @@ PARTS = {
     "bench": ["llama-bench"],
     "perplexity": ["llama-perplexity"],
     "split": ["llama-gguf-split"],
+    "multimodal": ["mtmd"],
     "server": ["llama-server", "llama-cli"],
     "tests": ["test-quantize-fns", "test-quantize-perf"],
 }
 OPENBLAS = ["-DGGML_BLAS=ON", "-DGGML_BLAS_VENDOR=OpenBLAS"]
-LEAN_FOLDER, PLAIN_FOLDER, DECLARATIONS = "cmake", "plain", "declarations.json"
+LEAN_FOLDER, PLAIN_FOLDER = "cmake", "plain"
+# The headers of the parts that we call in our own process.
+HEADERS = {"library": ("llama.h", "gguf.h"), "multimodal": ("mtmd.h", "mtmd-helper.h")}
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Build:
         return json.dumps(fields | {name: value for name, value in further.items() if value})
 
     @classmethod
-    def parse(cls, argument: str) -> "Build":
+    def parse(cls, argument: str) -> Build:
         fields = json.loads(argument)
         tree = Tree(**fields["tree"]) if "tree" in fields else PINNED
         return cls(tree, fields["openblas"], tuple(fields["cmake_options"]), fields.get("path"))
@@ -81,10 +85,15 @@ class Build:
 
     @cached_property
     def llama(self) -> Bindings:
-        return _bindings(self.tree, self.folder, self.bin("library") / f"libllama{LIBRARY_SUFFIX}")
+        return _bindings(self.tree, self._declarations("library"), self.bin("library") / f"libllama{LIBRARY_SUFFIX}")
+
+    @cached_property
+    def mtmd(self) -> Bindings:
+        library = self.bin("multimodal") / f"libmtmd{LIBRARY_SUFFIX}"
+        return _bindings(self.tree, self._declarations("multimodal"), library)
 
     def ggml(self, library: Path | None = None) -> Bindings:
-        return _bindings(self.tree, self.folder, library or self.bin("library") / GGML_LIBRARY)
+        return _bindings(self.tree, self._declarations("library"), library or self.bin("library") / GGML_LIBRARY)
 
     def quantizer(self) -> Path:
         return _own_quantizer(self.path) if self.path else self.bin("quantize") / "llama-quantize"
@@ -101,13 +110,14 @@ class Build:
         programs = (self.quantizer(), self.quantizer().with_name(GGML_LIBRARY))
         return {"own_build": {path.name: digests.of(path) for path in programs if path.exists()}}
 
+    def _declarations(self, part: str) -> Path:
+        return self.folder / f"{part}.declarations.json"
+
     def _compile(self, part: str, lock: int) -> str:
         """Returns the name of the folder in which it worked."""
         console.say(f"Building llama.cpp ({part}) in {self.folder}")
-        if part == "library":
-            from ggufmake.llama import headers
-
-            files.write_json(self.folder / DECLARATIONS, headers.declarations(self.tree))
+        if part in HEADERS:
+            files.write_json(self._declarations(part), headers.declarations(self.tree, HEADERS[part]))
         options = [f"-DLLAMA_BUILD_COMMIT={(self.tree.commit or 'unknown')[:8]}", *self.options]
 
         def attempt(name: str, *recipes: Path) -> str:
@@ -120,7 +130,7 @@ class Build:
             if part == "template":  # it is linked with symbols left out, so only a run shows that it needs none
                 jinja_engine.try_out(self.folder / LEAN_FOLDER / "bin")
             return LEAN_FOLDER
-        except (cmake.CompileError, jinja_engine.TemplateError):
+        except cmake.CompileError, jinja_engine.TemplateError:
             console.say(f"The quick way to build llama.cpp ({part}) failed, so it is built plainly. That takes longer.")
         try:
             return attempt(PLAIN_FOLDER, cmake.EXACT)
@@ -133,8 +143,8 @@ class Build:
 
 
 @cache
-def _bindings(tree: Tree, folder: Path, library: Path) -> Bindings:
-    return Bindings(tree, files.read_json(folder / DECLARATIONS), library)
+def _bindings(tree: Tree, declarations: Path, library: Path) -> Bindings:
+    return Bindings(tree, files.read_json(declarations), library)
 
 
 def _own_quantizer(path: str) -> Path:

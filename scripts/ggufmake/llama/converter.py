@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,7 +26,8 @@ Inspector = Callable[[str, torch.Tensor], None]
 
 def import_converter(tree: Tree) -> tuple[Any, Any]:
     """The converter works only with the gguf package of its own tree, and a process can hold just one."""
-    sys.path[:0] = [str(tree.folder), str(tree.folder / "gguf-py")]
+    if str(tree.folder) not in sys.path:
+        sys.path[:0] = [str(tree.folder), str(tree.folder / "gguf-py")]
     logging.basicConfig(level=logging.INFO)
     try:
         base, gguf = importlib.import_module("conversion.base"), importlib.import_module("gguf")
@@ -33,6 +35,16 @@ def import_converter(tree: Tree) -> tuple[Any, Any]:
         raise tree.unfamiliar(f"its converter cannot be imported ({error})") from None
     converter_overrides.forbid_guessing(base)
     return base, gguf
+
+
+def dequantized(tree: Tree, settings: dict[str, Any], stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """What the converter makes of these tensors of a source with this quantization_config."""
+    base, _ = import_converter(tree)
+    model = object.__new__(base.ModelBase)  # it needs none of a family's state
+    vars(model).update(hparams={"quantization_config": settings}, lazy=False, _is_nvfp4=False, _fp8_as_q8=False)
+    model.model_tensors = {name: partial(torch.as_tensor, tensor) for name, tensor in stored.items()}
+    model.dequant_model()
+    return {name: load() for name, load in model.model_tensors.items()}
 
 
 @dataclass
@@ -46,9 +58,11 @@ class _Outgoing:
 class Conversion:
     """A planned file. Its tensors are lazy: nothing is read from the weights until `write`."""
 
-    def __init__(self, tree: Tree, view: Path, exchange: Exchange, main_type: torch.dtype) -> None:
+    def __init__(
+        self, tree: Tree, view: Path, exchange: Exchange, main_type: torch.dtype, of_projector: bool = False
+    ) -> None:
         self._base, self._gguf = import_converter(tree)
-        self._name, self._exchange = view.name, exchange
+        self._name, self._exchange, self._of_projector = view.name, exchange, of_projector
         self.type = FILE_TYPES[main_type].partition("_")[2].lower()
         try:
             self._model = self._plan(view, self._gguf.LlamaFileType[FILE_TYPES[main_type]])
@@ -64,8 +78,9 @@ class Conversion:
     def _plan(self, view: Path, file_type: Any) -> Any:
         base = self._base
         hparams = converter_settings.in_both_spellings(base.ModelBase.load_hparams(view, is_mistral_format=False))
-        architecture = base.get_model_architecture(hparams, base.ModelType.TEXT)
-        family = importlib.import_module("conversion").get_model_class(architecture)
+        kind = base.ModelType.MMPROJ if self._of_projector else base.ModelType.TEXT
+        architecture = base.get_model_architecture(hparams, kind)
+        family = importlib.import_module("conversion").get_model_class(architecture, self._of_projector)
         converter_overrides.supply_weights(base, self._exchange)
 
         def instance(family: Any) -> Any:
@@ -77,7 +92,8 @@ class Conversion:
             model = instance(type(inner))
         model.prepare_tensors()
         model.prepare_metadata(vocab_only=False)
-        converter_settings.complete_parameters(model)
+        if not self._of_projector:
+            converter_settings.complete_parameters(model)
         return model
 
     def get(self, key: str) -> Any:
@@ -102,6 +118,10 @@ class Conversion:
         """Whether the model turns text into vectors, rather than into more text."""
         pooling, causal = (self.get(f"{self.architecture}.{key}") for key in ("pooling_type", "attention.causal"))
         return bool(pooling) or causal is False
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.embeds or self.get(f"{self.architecture}.decoder_start_token_id") is not None
 
     def add_tensor(self, name: str, values: torch.Tensor) -> None:
         """One that the converter has left out. It is written as it is."""

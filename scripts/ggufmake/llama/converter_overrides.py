@@ -27,6 +27,7 @@ class Exchange:
     weights: dict[str, torch.Tensor]
     vocabulary: TokenList
     is_expendable: Callable[[str], bool]
+    answers_yes_or_no: bool = False
     stored: dict[str, torch.Tensor] = field(default_factory=dict)
     untouched: dict[str, torch.Tensor] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
@@ -78,6 +79,11 @@ def specialised(family: Any, gguf: Any, exchange: Exchange) -> Any:
         # Qwen's classes count on MTP layers, which a fine-tune usually drops.
         if hasattr(family, "opt_num_mtp_layers") and not any("mtp." in name for name in exchange.weights):
             no_mtp = True
+
+        if hasattr(family, "_is_qwen3_reranker"):
+
+            def _is_qwen3_reranker(self) -> bool:
+                return exchange.answers_yes_or_no or bool(super()._is_qwen3_reranker())
 
         def modify_tensors(self, data: Any, name: str, block: int | None) -> Iterator[tuple[str, Any]]:
             try:

@@ -1,9 +1,12 @@
 """Bridges the gaps between config.json and what the converter's families read or write."""
 
+import re
 from typing import Any
 
 # GGUF's pooling type for a model that scores a pair of texts.
 RANK_POOLING = 4
+# transformers 5 took one level out of the names in a SigLIP or CLIP tower.
+FLATTENED_TOWER = re.compile(r"(vision_tower\.)(?!vision_model)")
 MAMBA_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
 NEMOTRON_LAYERS = {"mamba": "M", "attention": "*", "mlp": "-", "moe": "E"}
 
@@ -41,8 +44,11 @@ def is_reranker(config: dict[str, Any]) -> bool:
 
 
 def tensor_name(hparams: dict[str, Any], name: str) -> str:
-    """The converter drops BERT's pooler, which in a reranker is the first half of the head."""
-    return name.replace("bert.pooler.dense.", "classifier.dense.") if is_reranker(hparams) else name
+    """As the converter knows it."""
+    if is_reranker(hparams):  # it drops BERT's pooler, which is the first half of the head
+        return name.replace("bert.pooler.dense.", "classifier.dense.")
+    tower = str((hparams.get("vision_config") or {}).get("model_type"))
+    return FLATTENED_TOWER.sub(r"\1vision_model.", name) if tower.startswith(("siglip", "clip")) else name
 
 
 def complete_parameters(model: Any) -> None:

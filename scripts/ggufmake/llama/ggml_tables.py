@@ -28,7 +28,7 @@ _ready: set[tuple[Path, str]] = set()
 _libc = ctypes.CDLL(None)
 
 
-def _pointers(library: Path, distance: int, count: int) -> "ctypes.Array[ctypes.c_size_t]":
+def _pointers(library: Path, distance: int, count: int) -> ctypes.Array[ctypes.c_size_t]:
     anchor = ctypes.c_size_t.from_buffer(ctypes.CDLL(str(library))[ANCHOR]).value
     return (ctypes.c_size_t * count).from_address(anchor + distance)
 
@@ -62,7 +62,7 @@ def _restore(library: Path, path: Path) -> bool:
     try:
         with np.load(path) as stored:  # each member of a zip file has a checksum
             distance, *arrays = (stored[f"arr_{i}"] for i in range(1 + ARRAYS))
-    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
+    except OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile:
         return False
     pointers = _pointers(library, int(distance), ARRAYS)
     if not any(pointers):

@@ -22,7 +22,7 @@ class Metadata:
         if not self._context:
             raise ValueError(f"ggml cannot read {path}")
 
-    def __enter__(self) -> "Metadata":
+    def __enter__(self) -> Metadata:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -34,7 +34,7 @@ class Field:
     raw: bytes
 
     @classmethod
-    def of(cls, value: str | int) -> "Field":
+    def of(cls, value: str | int) -> Field:
         return cls(STRING, encode_string(value)) if isinstance(value, str) else cls(UINT32, struct.pack("<I", value))
 
     @property
@@ -43,7 +43,7 @@ class Field:
             return _Cursor(self.raw).items(self.kind, 1)[0]
         return _Cursor(self.raw, ARRAY_HEAD.size).items(*ARRAY_HEAD.unpack_from(self.raw))
 
-    def shortened(self, count: int) -> "Field":
+    def shortened(self, count: int) -> Field:
         """The first items of an array."""
         kind, cursor = ARRAY_HEAD.unpack_from(self.raw)[0], _Cursor(self.raw, ARRAY_HEAD.size)
         cursor.items(kind, count)

@@ -9,7 +9,7 @@ import operator
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from ggufmake.llama import toolchain
 from ggufmake.llama.bindings import PRIMITIVES, Declarations
 from ggufmake.llama.tree import Tree
 
-FOLDERS, WANTED = ("include", "ggml/include"), ("llama.h", "gguf.h")
+FOLDERS = ("include", "ggml/include", "tools/mtmd")
 SYSTEM_HEADER = re.compile(r"#\s*include\s*<(\w+\.h)>")
 # The system's own headers are full of compiler extensions. Empty ones stand in, and these lines name their types.
 STANDARD_TYPES = [name for name in PRIMITIVES if name.endswith("_t") or name == "bool"]
@@ -29,14 +29,14 @@ BINARY = {"+": operator.add, "-": operator.sub, "*": operator.mul, "<<": operato
 BINARY["/"] = lambda left, right: int(left / right)
 
 
-def _preprocessed(tree: Tree) -> str:
+def _preprocessed(tree: Tree, wanted: Iterable[str]) -> str:
     folders = [tree.folder / name for name in FOLDERS]
     texts = (path.read_text(errors="replace") for folder in folders for path in folder.glob("*.h"))
     with tempfile.TemporaryDirectory() as stand_ins:
         for name in {name for text in texts for name in SYSTEM_HEADER.findall(text)}:
             Path(stand_ins, name).touch()
         options = ["-E", "-P", "-undef", "-nostdinc", "-D__attribute__(x)=", *(f"-I{f}" for f in (*folders, stand_ins))]
-        program = "".join(f'#include "{name}"\n' for name in WANTED)
+        program = "".join(f'#include "{name}"\n' for name in wanted)
         command = [*toolchain.compiler("CC"), *options, "-xc", "-"]
         result = subprocess.run(command, input=program, capture_output=True, text=True, errors="replace")
     if result.returncode:
@@ -116,10 +116,10 @@ class _Reader:
                 self.found["functions"][node.name] = kind
 
 
-def declarations(tree: Tree) -> Declarations:
+def declarations(tree: Tree, wanted: Iterable[str]) -> Declarations:
     reader = _Reader()
     try:
-        for node in CParser().parse(_preprocessed(tree)).ext:
+        for node in CParser().parse(_preprocessed(tree, wanted)).ext:
             reader.read(node)
     except c_parser.ParseError as error:
         raise tree.unfamiliar(f"its headers cannot be read ({error})") from None

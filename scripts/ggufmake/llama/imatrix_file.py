@@ -40,7 +40,7 @@ def sums(path: Path, build: Build) -> Importances:
             name, count = struct.unpack_from(layout, data, at)
             at += struct.calcsize(layout) + 4 * count
             found[name.decode()] = np.frombuffer(data, "<f4", count, at - 4 * count)
-    except (struct.error, ValueError):
+    except struct.error, ValueError:
         raise UserError(f"{path} is not an importance matrix, or is cut short.", REMEDY) from None
     return found
 

@@ -10,11 +10,9 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable
-from typing import TypeVar
 
 from ggufmake.errors import UserError
 
-Result = TypeVar("Result")
 ASSERTION = re.compile(r"(?:\.c(?:pp)?:\d+: |what\(\): +)(.+)")
 
 
@@ -24,7 +22,7 @@ def prepare() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
-def call(function: Callable[[], Result]) -> Result:
+def call[Result](function: Callable[[], Result]) -> Result:
     receiver, sender = multiprocessing.Pipe(duplex=False)
     with tempfile.TemporaryFile() as log:
 

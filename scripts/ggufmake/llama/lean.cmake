@@ -21,6 +21,9 @@ function(ggufmake_tune)
   set_source_files_properties(${hot} TARGET_DIRECTORY llama PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
   set_source_files_properties(${CMAKE_SOURCE_DIR}/common/sampling.cpp TARGET_DIRECTORY llama-common
     PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
+  # And these over every pixel or sample.
+  set_source_files_properties(${CMAKE_SOURCE_DIR}/tools/mtmd/mtmd-image.cpp ${CMAKE_SOURCE_DIR}/tools/mtmd/mtmd-audio.cpp
+    TARGET_DIRECTORY mtmd PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     ggufmake_trim_common()

@@ -63,7 +63,7 @@ class Quantizer:
         planned = Quantizer(build, "q8_0").plan(source.path).types
         return [name for name, tensor in source.tensors.items() if planned[name] != tensor.type]
 
-    def varied(self, variant: VariantSettings, source: GgufFile) -> tuple["Quantizer", TypePlan]:
+    def varied(self, variant: VariantSettings, source: GgufFile) -> tuple[Quantizer, TypePlan]:
         """The quantizer for a variant, and its plan. A tensor that no pin matches keeps the type that it had."""
         plain = replace(self, quant=variant["start"], embeddings=variant["embeddings"], output=variant["output"])
         start = plain.plan(source.path)

@@ -32,11 +32,16 @@ class Retriever(Model):
         super().__init__(build, path, simulated=simulated, for_generation=for_generation)
         self.reranks = reranks(build, self, path)
 
+    def question(self, query: str, document: str) -> str:
+        """The prompt of a reranker that has a template. Others give an empty one."""
+        parts = {"{query}": query, "{document}": document}
+        template = self.metadata("tokenizer.chat_template.rerank") or ""
+        return re.sub("{query}|{document}", lambda found: parts[found[0]], template)
+
     def pair(self, query: str, document: str) -> list[int]:
         """The tokens from which a reranker says how well the document answers the query."""
-        if template := self.metadata("tokenizer.chat_template.rerank"):
-            parts = {"{query}": query, "{document}": document}
-            return self.tokenize(re.sub("{query}|{document}", lambda found: parts[found[0]], template))
+        if question := self.question(query, document):
+            return self.tokenize(question)
         api, vocab = self._api, self._vocab
         separator = api.llama_vocab_sep(vocab)
         end = [self.eos if self.eos >= 0 else separator] * api.llama_vocab_get_add_eos(vocab)

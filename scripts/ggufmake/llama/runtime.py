@@ -36,7 +36,7 @@ def transcript() -> Iterator[list[str]]:
 
 
 @cache
-def _start(api: Bindings) -> Any:
+def start(api: Bindings) -> Any:
     """Returns the log callback, which the cache keeps alive."""
 
     def log(level: int, text: bytes, _: object) -> None:
@@ -89,7 +89,7 @@ class Model:
         overrides: Mapping[str, str | bool | int] | None = None,
     ) -> None:
         self._api = api = _llama_cpp_python(build) if as_users_would and build.tree.is_pinned else build.llama
-        build.llama.llama_log_set(_start(build.llama), None)  # to import llama-cpp-python sets a callback of its own
+        build.llama.llama_log_set(start(build.llama), None)  # to import llama-cpp-python sets a callback of its own
         self._threads, self._offload = build.threads, for_generation
         options = api.llama_model_default_params()
         options.vocab_only, options.use_extra_bufts = vocab_only, for_generation
@@ -115,6 +115,9 @@ class Model:
         self.bos: int = api.llama_vocab_bos(self._vocab)
         self.eos: int = api.llama_vocab_eos(self._vocab)
         self.adds_bos: bool = api.llama_vocab_get_add_bos(self._vocab)
+        # Only an encoder-decoder model has the token with which every reply starts.
+        first = self.metadata(f"{self.architecture}.decoder_start_token_id")
+        self.decoder_start = None if first is None else int(first)
 
     def __enter__(self) -> Self:
         return self
@@ -157,7 +160,7 @@ class Model:
 
     def prompt_tokens(self, text: str) -> list[int]:
         """With one BOS if the model wants one, whether or not a chat template has already written it."""
-        tokens = self.tokenize(text)
+        tokens = self.tokenize(text, add_special=self.decoder_start is not None)  # an encoder's input ends in EOS
         return [self.bos, *tokens] if self.adds_bos and tokens[:1] != [self.bos] else tokens
 
     def piece(self, token: int, special: bool = True) -> bytes:
@@ -178,7 +181,7 @@ class Model:
     def _context(self, length: int, batch: int, **settings: object) -> Iterator[Any]:
         options = self._api.llama_context_default_params()
         options.n_ctx, options.n_batch = length, batch
-        options.n_ubatch = batch if self.embeds else min(batch, 512)
+        options.n_ubatch = batch if self.embeds or self.decoder_start is not None else min(batch, 512)
         options.n_threads = options.n_threads_batch = self._threads
         options.embeddings, options.op_offload = self.embeds, self._offload
         for name, value in settings.items():
@@ -190,6 +193,22 @@ class Model:
             yield context
         finally:
             self._api.llama_free(context)
+
+    def _read(self, context: Any, prompt: Sequence[int]) -> list[int]:
+        """Gives the prompt to the encoder, if there is one. Returns the tokens that the decoder begins with."""
+        if self.decoder_start is None:
+            return list(prompt)
+        array = (self._api.llama_token * len(prompt))(*prompt)
+        if self._api.llama_encode(context, self._api.llama_batch_get_one(array, len(prompt))):
+            raise self._failure("llama.cpp cannot run the encoder")
+        return [self.decoder_start]
+
+    def require_plain_decoder(self, purpose: str) -> None:
+        if self.decoder_start is not None:
+            raise UserError(
+                f"ggufmake cannot {purpose} an encoder-decoder model.",
+                "Such a model takes the types that need no imatrix, and runs in llama-completion.",
+            )
 
     def _decode(self, context: Any, tokens: Sequence[int], every_output: bool = False) -> None:
         array = (self._api.llama_token * len(tokens))(*tokens)  # the batch only points at it
@@ -210,10 +229,13 @@ class Model:
         }
 
     def outputs(self, tokens: Sequence[int]) -> NDArray[np.float32]:
-        """Each position's logits or, for an embedding model, its vector, as exactly as llama.cpp can compute them."""
+        """Each position's logits or, for an embedding model, its vector, as exactly as llama.cpp can compute them.
+
+        An encoder-decoder model is made to repeat the tokens.
+        """
         api = self._api
         with self._context(len(tokens), len(tokens), **self._exact_settings) as context:
-            self._decode(context, tokens, every_output=True)
+            self._decode(context, [*self._read(context, tokens), *tokens][: len(tokens)], every_output=True)
             if self.embeds:
                 data, width = api.llama_get_embeddings(context), api.llama_model_n_embd_out(self._model)
             else:
@@ -233,22 +255,24 @@ class Model:
 
     def generate(self, prompt: Sequence[int], limit: int, temperature: float, seed: int, progress: Progress) -> Reply:
         """Raises FloatingPointError if any logit is not finite."""
-        random, stopped = np.random.default_rng(seed), False
-        pieces: list[bytes] = []
         with self._context(len(prompt) + limit, len(prompt)) as context:
-            self._decode(context, prompt)
-            started = time.perf_counter()
-            while len(pieces) < limit:
-                logits = np.ctypeslib.as_array(self._api.llama_get_logits_ith(context, -1), (self.vocab_size,))
-                if not finite(logits):
-                    raise FloatingPointError
-                token = sample(logits, temperature, random)
-                if stopped := self.stops(token):
-                    break
-                pieces.append(self.piece(token, special=False))
-                self._decode(context, [token])
-                progress.add()
-            speed = len(pieces) / (time.perf_counter() - started)
+            self._decode(context, self._read(context, prompt))
+            return self._go_on(context, limit, temperature, seed, progress)
+
+    def _go_on(self, context: Any, limit: int, temperature: float, seed: int, progress: Progress) -> Reply:
+        random, stopped, started = np.random.default_rng(seed), False, time.perf_counter()
+        pieces: list[bytes] = []
+        while len(pieces) < limit:
+            logits = np.ctypeslib.as_array(self._api.llama_get_logits_ith(context, -1), (self.vocab_size,))
+            if not finite(logits):
+                raise FloatingPointError
+            token = sample(logits, temperature, random)
+            if stopped := self.stops(token):
+                break
+            pieces.append(self.piece(token, special=False))
+            self._decode(context, [token])
+            progress.add()
+        speed = len(pieces) / (time.perf_counter() - started)
         # The limit may fall inside a character, whose first bytes are then left out.
         text = codecs.getincrementaldecoder("utf-8")("replace").decode(b"".join(pieces), final=stopped)
         return Reply(text, len(pieces), round(speed, 1), stopped)

@@ -40,10 +40,14 @@ def free_port(wanted: int = 0) -> int:
         return int(probe.getsockname()[1])
 
 
-def model_options(model: Model, file: Path, context: int | None, adapter: Path | None) -> list[str]:
+def model_options(
+    model: Model, file: Path, context: int | None, adapter: Path | None, projector: Path | None
+) -> list[str]:
     architecture = model.metadata("general.architecture")
     length = str(context or min(CONTEXT, int(model.metadata(f"{architecture}.context_length") or CONTEXT)))
     options = ["--model", str(file), "--alias", file.stem, "--ctx-size", length]
+    if projector:
+        options += ["--mmproj", str(projector)]
     if adapter:
         options += ["--lora", '"' + str(adapter).replace('"', '""') + '"']  # it takes a row of CSV
     if model.embeds:  # an encoder takes each text in one batch

@@ -19,7 +19,11 @@ def render(
     return jinja_engine.render(build.bin("template"), model.metadata("tokenizer.chat_template") or "", variables)
 
 
+def without_bos(model: Model, rendered: str) -> str:
+    """llama-server takes off the template's BOS where the tokenizer is to add one."""
+    return rendered.removeprefix(model.token_text(model.bos)) if model.adds_bos else rendered
+
+
 def chat_tokens(model: Model, rendered: str) -> list[int]:
-    """As llama-server makes them: it takes off the template's BOS where the tokenizer is to add one."""
-    text = rendered.removeprefix(model.token_text(model.bos)) if model.adds_bos else rendered
-    return model.tokenize(text, add_special=True)
+    """As llama-server makes them."""
+    return model.tokenize(without_bos(model, rendered), add_special=True)

@@ -32,6 +32,6 @@ def header(readme: Path) -> dict[str, Any]:
         raise UserError(
             f"The header of {readme} is too large: {error.problem}.", "Shorten it, in a copy of the source."
         ) from None
-    except (yaml.YAMLError, ValueError, RecursionError):
+    except yaml.YAMLError, ValueError, RecursionError:
         content = None
     return _without_paths(content) if isinstance(content, dict) else {}

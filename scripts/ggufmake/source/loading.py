@@ -1,6 +1,7 @@
 """The one way to load a source: with its adapter merged in, behind a safe view, and as transformers builds it."""
 
 import re
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,10 +9,10 @@ import torch
 
 from ggufmake.errors import UserError
 from ggufmake.llama.tree import Tree
-from ggufmake.source import merge, view, weights
+from ggufmake.source import decoding, merge, prequantized, view, weights
 from ggufmake.source.lora import Lora, mention_another_base
+from ggufmake.source.prequantized import USE_ORIGINAL
 from ggufmake.source.snapshot import Snapshot
-from ggufmake.source.support import USE_ORIGINAL
 from ggufmake.source.torch_model import TorchModel
 
 NOT_A_PARAMETER = re.compile(
@@ -27,9 +28,11 @@ class LoadedSource:
     torch_model: TorchModel
 
 
-def parameters(source: Snapshot) -> dict[str, torch.Tensor]:
-    """The tensors without the buffers and training heads that checkpoints carry along."""
+def parameters(tree: Tree, source: Snapshot, scratch: Path) -> dict[str, torch.Tensor]:
+    """The tensors without the buffers and training heads that checkpoints carry along, and decoded if quantized."""
     kept = {name: tensor for name, tensor in weights.tensors(source).items() if not NOT_A_PARAMETER.search(name)}
+    if settings := prequantized.settings(source.json("config.json")):
+        kept = decoding.decoded(tree, settings, kept, Path(tempfile.mkdtemp(dir=scratch)))
     for name, tensor in kept.items():
         if (
             name.endswith(("weight", "_proj"))
@@ -46,7 +49,7 @@ def parameters(source: Snapshot) -> dict[str, torch.Tensor]:
 
 def load(tree: Tree, source: Snapshot, adapter: Snapshot | None, name: str, rows: int, scratch: Path) -> LoadedSource:
     """`rows` is the size of the vocabulary. The result lives in `scratch`, and the converter takes `name` from it."""
-    folder, tensors = view.create(source, scratch / "view" / name), parameters(source)
+    folder, tensors = view.create(source, scratch / "view" / name), parameters(tree, source, scratch)
     if adapter:
         mention_another_base(adapter, source)
         tensors = merge.merged(tensors, Lora.read(adapter, source, tensors), scratch)

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from ggufmake import console
+from ggufmake.source import weights
 from ggufmake.source.lora import Lora, Tensors, Update
 
 SLAB_WEIGHTS = 1 << 18
@@ -20,10 +21,8 @@ def merged(stored: Tensors, lora: Lora, scratch: Path) -> Tensors:
     result |= {name: tensor.to(result[name].dtype) for name, tensor in lora.replacements.items()}
     progress = console.Progress(f"Merging {lora.source}", sum(result[name].numel() for name in lora.updates))
     for number, (name, update) in enumerate(lora.updates.items()):
-        tensor, path = _updated(result[name], update), scratch / f"merged-{number}"
-        path.write_bytes(tensor.view(torch.uint8).numpy().data)
-        result[name] = torch.from_file(str(path), size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
-        progress.add(tensor.numel())
+        result[name] = weights.on_disk(_updated(result[name], update), scratch / f"merged-{number}")
+        progress.add(result[name].numel())
     if lora.tied and lora.tied[1] not in stored and torch.equal(*(result[name] for name in lora.tied)):
         del result[lora.tied[1]]
     return result

@@ -14,6 +14,8 @@ SMALL_FILES = re.compile(
     r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(chat_template|additional_chat_templates/[\w-]+)\.jinja"
     r"|\d+_Pooling/config\.json|(model\.safetensors|pytorch_model\.bin)\.index\.json"
 )
+# Only a source that is to have a projector lists these in its snapshot.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 SHARD = re.compile(r"(model|pytorch_model)-\d+-of-(\d+)\.(safetensors|bin)")
 
 
@@ -40,7 +42,11 @@ def is_notice(name: str) -> bool:
 
 def candidates(folder: Path) -> list[str]:
     """Every file of a folder that a conversion might read."""
-    return [name for name in list_folder(folder) if SMALL_FILES.fullmatch(name) or is_weights(name)]
+    return [
+        name
+        for name in list_folder(folder)
+        if SMALL_FILES.fullmatch(name) or name in PROCESSOR_FILES or is_weights(name)
+    ]
 
 
 def read_from(folder: Path, is_adapter: bool) -> list[str]:
@@ -48,7 +54,8 @@ def read_from(folder: Path, is_adapter: bool) -> list[str]:
     names = list_folder(folder)
     try:
         weights = adapter_files(str(folder), names) if is_adapter else weight_files(names, folder)
-        return sorted(without_lfs_pointers(folder, small_files(names)) + weights)
+        processor = [name for name in PROCESSOR_FILES if name in names and not is_adapter]
+        return sorted(without_lfs_pointers(folder, small_files(names)) + processor + weights)
     except UserError:
         return candidates(folder)
 

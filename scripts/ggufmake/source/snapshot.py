@@ -7,6 +7,7 @@ from typing import Any, Self
 from ggufmake import digests, files
 from ggufmake.errors import UserError
 from ggufmake.manifest import Provenance
+from ggufmake.source.selection import PROCESSOR_FILES
 
 WAIT_FOR_WRITER = "Once nothing writes to it any more, run the command again."
 
@@ -44,6 +45,10 @@ class Snapshot:
 
     def has(self, name: str) -> bool:
         return name in self.sha256
+
+    @property
+    def has_projector(self) -> bool:
+        return any(map(self.has, PROCESSOR_FILES))
 
     def path(self, name: str) -> Path:
         return Path(self.folder) / name

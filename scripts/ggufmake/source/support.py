@@ -6,18 +6,22 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+lazy import transformers
+lazy from transformers.models.auto import modeling_auto
+
 from ggufmake import console, files
 from ggufmake.errors import UserError, near
 from ggufmake.llama import abilities, converter_settings
 from ggufmake.llama.tree import ANOTHER_TREE, Tree
-from ggufmake.source import card, own_code, selection
+from ggufmake.source import card, own_code, prequantized, selection
 from ggufmake.source.snapshot import read_object
 
-USE_ORIGINAL = "Give the original, unquantized model as the source: quantizing twice loses quality."
 NO_REFERENCE = (
     "If you trust the repository's own code, set `trust_remote_code: true` and a commit as `revision` in the model's "
     "entry. Or build the file unproved, with `accept: [logits]`."
 )
+WRAPPING_CLASS = re.compile(r"PeftModel(ForCausalLM)?|OptimizedModule|\w*DataParallel|AutoModelForCausalLM")
+TIKTOKEN_FILE = re.compile(r"tiktoken\.model|[^/]+\.tiktoken")
 MERGE_WITH_PEFT = "Merge it with peft's merge_and_unload(), and give the merged folder as the source."
 LORA_VARIANTS = (
     "alora_invocation_tokens", "invocation_string", "arrow_config", "kasa_config", "layer_replication", "lora_bias",
@@ -25,16 +29,39 @@ LORA_VARIANTS = (
 )  # fmt: skip
 
 
-def declared_architectures(tree: Tree, config: dict[str, Any]) -> list[str]:
-    """Where config.json names no class, its model_type settles which one transformers would use."""
-    declared = [*(config.get("architectures") or []), *((config.get("text_config") or {}).get("architectures") or [])]
-    if declared or not (kind := config.get("model_type")):
-        return declared
-    from transformers.models.auto import modeling_auto
+def _is_garbled(declared: str, real: str) -> bool:
+    """Whether a name is another spelling of a class, or its wrapper's. Any other may be a new architecture."""
+    return declared.lower().replace("_", "").endswith(real.lower().replace("_", "")) or bool(
+        WRAPPING_CLASS.fullmatch(declared)
+    )
 
+
+def text_architecture(tree: Tree, config: dict[str, Any]) -> str | None:
+    """For some multimodal classes the converter goes by that of the language part, which transformers may not save."""
+    text, named = config.get("text_config") or {}, config.get("architectures") or []
+    is_known = {*named} & {*abilities.architectures(tree)}
+    if is_known or not named or text.get("architectures") or not (kind := text.get("model_type")):
+        return None
+    found = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+    return (
+        found
+        if found in abilities.architectures(tree) and named[0] in abilities.architectures(tree, abilities.PROJECTORS)
+        else None
+    )
+
+
+def declared_architectures(tree: Tree, config: dict[str, Any]) -> list[str]:
+    """Where config.json names no class, or garbles the name, its model_type settles which one transformers uses."""
+    declared = [*(config.get("architectures") or []), *((config.get("text_config") or {}).get("architectures") or [])]
+    known = abilities.architectures(tree)
+    if {*declared} & {*known} or not (kind := config.get("model_type")):
+        return declared
+    if inner := text_architecture(tree, config):
+        return [*declared, inner]
     tables = (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_MAPPING_NAMES)
     classes = [table[kind] for table in tables if kind in table]
-    return [name for name in classes if name in abilities.architectures(tree)][:1] or classes[:1] or [kind]
+    fitting = [name for name in classes if name in known and (not declared or _is_garbled(str(declared[0]), name))]
+    return fitting[:1] or declared or classes[:1] or [kind]
 
 
 def require_architecture(tree: Tree, source: str, config: dict[str, Any]) -> list[str]:
@@ -54,9 +81,6 @@ def require_architecture(tree: Tree, source: str, config: dict[str, Any]) -> lis
 
 def built_in_class(config: dict[str, Any]) -> Any:
     """The class that transformers has for a model, or None."""
-    import transformers
-    from transformers.models.auto import modeling_auto
-
     if (model_type := config.get("model_type")) not in transformers.CONFIG_MAPPING:
         return None
     named = [name.replace("LLaMA", "Llama") for name in (config.get("architectures") or [])[:1]]
@@ -111,23 +135,17 @@ def check(tree: Tree, source: str, folder: Path, names: Collection[str]) -> None
         card.header(folder / "README.md")
 
     config = read_object(folder / "config.json")
-    text = config.get("text_config") or {}
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if config.get(key) or text.get(key):
-            raise UserError(f"{source} is already quantized: its config.json has {key}.", USE_ORIGINAL)
-    if "hf_quant_config.json" in names:
-        raise UserError(f"{source} is already quantized: it has hf_quant_config.json.", USE_ORIGINAL)
-
+    prequantized.require_readable(source, config, names)
     declared = require_architecture(tree, source, config)
-    if config.get("is_encoder_decoder"):
-        raise UserError(
-            f"{source} is an encoder-decoder model (is_encoder_decoder in config.json), which ggufmake cannot check.",
-            "Choose a decoder-only or an embedding model.",
-        )
     if declared[0].endswith("Classification") and not converter_settings.is_reranker(config):
         raise UserError(
             f"{source} is a classifier ({declared[0]}), and ggufmake cannot check its scores.",
             "Choose a decoder-only model, an embedding model, or a reranker that gives one score.",
+        )
+    if (ranks := next(filter(TIKTOKEN_FILE.fullmatch, names), None)) and "tokenizer.json" not in names:
+        raise UserError(
+            f"{source}'s only tokenizer is {ranks}, whose rule for splitting text is in the repository's Python code.",
+            "Put a tokenizer.json beside the weights. transformers' convert_tiktoken_to_fast writes one.",
         )
     if "modules.json" in names:
         _check_sentence_modules(source, folder, names)

@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors
+lazy from google.protobuf.message import DecodeError
+lazy from sentencepiece import sentencepiece_model_pb2
+lazy from transformers import AutoTokenizer
 
 from ggufmake import files
 from ggufmake.errors import UserError
@@ -70,9 +73,6 @@ def load(snapshot: Snapshot, rows: int) -> Tokenizer:
 
 
 def _from_sentencepiece(snapshot: Snapshot) -> Tokenizer:
-    from google.protobuf.message import DecodeError
-    from sentencepiece import sentencepiece_model_pb2
-
     proto = sentencepiece_model_pb2.ModelProto()
     try:
         proto.ParseFromString(snapshot.path("tokenizer.model").read_bytes())
@@ -111,13 +111,15 @@ def _from_sentencepiece(snapshot: Snapshot) -> Tokenizer:
 
 
 def _from_transformers(snapshot: Snapshot) -> Tokenizer:
-    if not (snapshot.has("vocab.txt") or (snapshot.has("vocab.json") and snapshot.has("merges.txt"))):
+    if not any(
+        all(map(snapshot.has, names))
+        for names in (["vocab.txt"], ["vocab.json", "merges.txt"], ["tekken.json"], ["spiece.model"])
+    ):
         raise UserError(
-            f"{snapshot.source} has no tokenizer.json, tokenizer.model, vocab.txt, or vocab.json with merges.txt.",
+            f"{snapshot.source} has no tokenizer.json, tokenizer.model, tekken.json, vocab.txt, or vocab.json with "
+            "merges.txt.",
             "Copy the tokenizer files from the base model. A tokenizer written as Python code is never run.",
         )
-    from transformers import AutoTokenizer
-
     with tempfile.TemporaryDirectory() as scratch:
         folder = view.create(snapshot, Path(scratch) / "view")
         try:

@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 import transformers
+from transformers import PreTrainedModel
+lazy from transformers.core_model_loading import revert_weight_conversion
 
 from ggufmake.errors import UserError
 from ggufmake.llama.tree import Tree
 from ggufmake.source import experts, support
+from ggufmake.source.senses import TOWER_TENSOR
 from ggufmake.source.weights import EMBEDDING, HEAD, main_type
 
 # The weights settle these when config.json disagrees: no other value could run them.
 SETTLED_BY_SHAPES = ("intermediate_size", "num_key_value_heads", "moe_intermediate_size")
-UNUSED_BY_LLAMA_CPP = re.compile(r"pooler\.|^cls\.|vision|visual|audio|projector")
+UNUSED_BY_LLAMA_CPP = re.compile(rf"pooler\.|^cls\.|{TOWER_TENSOR.pattern}")
 LAYER = re.compile(r"\b(?:layers?|h)\.(\d+)\.")
 DISAGREE = "Use the config.json that belongs to these weights, or fetch the model again."
 
@@ -35,13 +38,20 @@ class TorchModel:
         self._path, self._weights = view / "config.json", weights
         self._config = json.loads(self._path.read_text())
         self._text = self._config.get("text_config") or self._config
-        self.model: Any = None
+        self.model: PreTrainedModel = None
         self.corrections: list[str] = []
         self.ignored: list[str] = []
+        self.missing: list[str] = []
+        self.stored_names: dict[str, str] = {}
         self.unavailable = ""
-        self._config["architectures"] = self._config.get("architectures") or support.declared_architectures(
-            tree, self._config
-        )
+        named, declared = self._config.get("architectures") or [], support.declared_architectures(tree, self._config)
+        if named and named[0] not in declared:
+            self.corrections.append(
+                f"config.json has the architecture {named[0]}, and its model_type is {declared[0]}'s"
+            )
+        if inner := support.text_architecture(tree, self._config):
+            self._text["architectures"] = [inner]
+        self._config["architectures"] = named if named and named[0] in declared else declared
         for role in ("bos", "eos", "pad"):  # -1 and ids past the end crash transformers or the converter
             if isinstance(number := self._text.get(f"{role}_token_id"), int) and not 0 <= number < rows:
                 self._text[f"{role}_token_id"] = None
@@ -95,7 +105,8 @@ class TorchModel:
             )
 
         layers = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
-        missing = [name for name in sorted(report["missing_keys"]) if not UNUSED_BY_LLAMA_CPP.search(name)]
+        self.missing = sorted(report["missing_keys"])
+        missing = [name for name in self.missing if not UNUSED_BY_LLAMA_CPP.search(name)]
         for name in missing:
             if HEAD.search(name) and not embeds:
                 raise UserError(f"The weights lack {name}, and config.json's tie_word_embeddings is false.", DISAGREE)
@@ -106,9 +117,8 @@ class TorchModel:
                 )
         self.ignored = sorted(report["unexpected_keys"])
         for name in self.ignored:
-            if (layer := LAYER.search(name)) and int(layer[1]) >= layers + self._text.get(
-                "num_nextn_predict_layers", 0
-            ):
+            layer = None if TOWER_TENSOR.search(name) else LAYER.search(name)
+            if layer and int(layer[1]) >= layers + (self._text.get("num_nextn_predict_layers") or 0):
                 raise UserError(f"The weights have {name}, but config.json has num_hidden_layers {layers}.", DISAGREE)
         self._use_stored_values(model)
         self._unfuse_experts(model)
@@ -132,7 +142,7 @@ class TorchModel:
         parameters = dict(model.named_parameters())
         for name in list(self._weights):
             if name not in parameters and (full := f"{model.base_model_prefix}.{name}") in parameters:
-                self._weights[full] = self._weights.pop(name)
+                self._weights[full], self.stored_names[full] = self._weights.pop(name), name
         for name, stored in self._weights.items():
             if name in parameters and parameters[name].dtype != stored.dtype and parameters[name].shape == stored.shape:
                 parameters[name].data = stored
@@ -142,8 +152,6 @@ class TorchModel:
         held = model.state_dict()
         fused = any(name.endswith("experts.gate_up_proj") for name in self._weights)
         if fused and all(name in held and held[name].shape == tensor.shape for name, tensor in self._weights.items()):
-            from transformers.core_model_loading import revert_weight_conversion
-
             model._weight_conversions = None  # so that it reverts the family's own, not just those of this load
             as_saved = revert_weight_conversion(model, dict(self._weights))
             self._weights.clear()

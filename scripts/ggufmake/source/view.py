@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from ggufmake import files
-from ggufmake.source import card, selection
+from ggufmake.source import card, prequantized, selection
 from ggufmake.source.snapshot import Snapshot
 
 # These name modules, Hub kernels, other files or the folder where the model was trained.
@@ -20,7 +20,7 @@ UNSAFE_KEY = re.compile(r"auto_map|custom_pipelines|_?name_or_path|.*_implementa
 def _is_safe(key: str, value: Any) -> bool:
     if key.endswith("_class"):
         return isinstance(value, str) and value.isidentifier()
-    return not UNSAFE_KEY.fullmatch(key)
+    return not UNSAFE_KEY.fullmatch(key) and key not in prequantized.CONFIG_KEYS  # they get decoded weights
 
 
 def _cleaned(value: Any) -> Any:

@@ -7,15 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from safetensors import safe_open
+lazy import torch
 
 from ggufmake.errors import UserError
 from ggufmake.source.snapshot import Snapshot
 
-PerTensor = TypeVar("PerTensor")
-EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?)\.weight$")
+EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?|^shared)\.weight$")
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
 # What torch.compile, DDP, FSDP and gradient checkpointing leave in the names.
 WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -35,8 +35,6 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def read(path: Path) -> dict[str, Any]:
-    import torch
-
     with _reading(path):
         if path.suffix == ".safetensors":
             file = safe_open(path, "pt")
@@ -54,7 +52,7 @@ def _shapes(path: Path) -> dict[str, tuple[int, ...]]:
         return {name: tuple(file.get_slice(name).get_shape()) for name in sorted(file.keys())}
 
 
-def _gather(snapshot: Snapshot, read_shard: Callable[[Path], dict[str, PerTensor]]) -> dict[str, PerTensor]:
+def _gather[PerTensor](snapshot: Snapshot, read_shard: Callable[[Path], dict[str, PerTensor]]) -> dict[str, PerTensor]:
     found: dict[str, PerTensor] = {}
     for shard in snapshot.weights:
         for name, value in read_shard(snapshot.path(shard)).items():
@@ -74,6 +72,12 @@ def _owner(snapshot: Snapshot, name: str, shard: str) -> str:
 
 def tensors(snapshot: Snapshot) -> dict[str, Any]:
     return _gather(snapshot, read)
+
+
+def on_disk(tensor: Any, path: Path) -> Any:
+    """The same tensor, mapped from a new file, so that it takes no memory."""
+    path.write_bytes(tensor.contiguous().view(torch.uint8).numpy().data)
+    return torch.from_file(str(path), size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
 
 
 def plain_name(name: str) -> str:

@@ -17,6 +17,7 @@ from ggufmake.llama.whole_gguf import WholeGguf
 from ggufmake.manifest import Description
 from ggufmake.source import chat_templates, loading
 from ggufmake.source.lora import Lora, Tensors
+from ggufmake.source.senses import TOWER_TENSOR
 from ggufmake.source.snapshot import Snapshot
 from ggufmake.source.vocabulary import Vocabulary
 from ggufmake.source.weights import EMBEDDING
@@ -29,6 +30,10 @@ from ggufmake.stages.convert.repairs import origin as origin_keys
 def _refuse_what_gguf_cannot_hold(lora: Lora, stored: Tensors) -> None:
     if any(update.lengths is not None for update in lora.updates.values()):
         raise UserError(f"{lora.source} is a DoRA (use_dora), which a GGUF adapter cannot hold.", MERGE_INSTEAD)
+    if tower := next(filter(TOWER_TENSOR.search, lora.updates), None):
+        raise UserError(
+            f"{lora.source} adapts {tower}, and llama.cpp applies no adapter to a projector.", MERGE_INSTEAD
+        )
     if lora.tied and lora.updates.keys() & lora.tied:
         raise UserError(
             f"{lora.source} adapts one of the tied {' and '.join(lora.tied)}, which llama.cpp cannot tell apart.",
@@ -68,14 +73,14 @@ def run(
     source, trained, vocabulary = Snapshot.load(snapshot), Snapshot.load(adapter), Vocabulary(vocab, tokenizer)
     origin = manifest.read(base)
     name, settings = origin["model"], origin["settings"]
-    outcomes, stored = Outcomes(name, settings["accept"]), loading.parameters(source)
-    lora = Lora.read(trained, source, stored)
-    _refuse_what_gguf_cannot_hold(lora, stored)
+    outcomes = Outcomes(name, settings["accept"])
     template = chat_templates.read(trained, None)
     if template and template != chat_templates.read(source, settings["chat_template"]):
-        console.say(f"{lora.source} has a chat template of its own. Give it to {name} as `chat_template`, or merge.")
+        console.say(f"{trained.source} has a chat template of its own. Give it to {name} as `chat_template`, or merge.")
 
     with tempfile.TemporaryDirectory() as scratch:
+        stored = loading.parameters(build.tree, source, Path(scratch))
+        _refuse_what_gguf_cannot_hold(lora := Lora.read(trained, source, stored), stored)
         folder, file = Path(scratch, "adapter", f"{name}-lora"), Path(scratch, "adapter.gguf")
         merged = loading.load(build.tree, source, trained, name, len(vocabulary.tokens), Path(scratch))
         reference = planning.reference(source, merged, len(vocabulary.tokens), settings)

@@ -10,25 +10,24 @@ from ggufmake import console, digests, files, paths
 from ggufmake.config import HUB_GGUF
 from ggufmake.errors import UserError
 from ggufmake.llama.build import Build
-from ggufmake.source import own_code, selection, support
-from ggufmake.source.snapshot import Snapshot
+from ggufmake.source import own_code, selection, senses, support
+from ggufmake.source.snapshot import Snapshot, read_object
 from ggufmake.text import texts
+lazy from ggufmake.hub import repository
 
-# Given the small files in a folder and the names of all, it refuses the source or picks the weight files.
+# Given the small files in a folder and the names of all, it refuses the source or picks the further files.
 Chooser = Callable[[str, Path, Collection[str]], list[str]]
 
 
 def resolve(source: str, revision: str, commit: str, output: Path) -> None:
     """Record the commit that a branch or tag names now, unless `commit` says which it named before."""
-    from ggufmake.hub import repository
-
     found = repository.resolve(source, commit or revision)
     files.write_json(output, asdict(found))
     if not found.commit.startswith(revision):
         console.say(f"{source}: {revision} is commit {found.commit[:12]}")
 
 
-def run(source: str, revision: list[Path], reference: str, build: Build, output: Path) -> None:
+def run(source: str, revision: list[Path], reference: str, text_only: bool, build: Build, output: Path) -> None:
     """Fetch the commit in a revision record or, given none, take the source as a folder or a GGUF file.
 
     The `reference` for the logits is "built in" to transformers, may be the repository's "own code", or is "optional".
@@ -36,7 +35,8 @@ def run(source: str, revision: list[Path], reference: str, build: Build, output:
     if selection.is_gguf(source) and not Path(source).is_dir() and (not revision or HUB_GGUF.fullmatch(source)):
         _gguf(source, revision).save(output)
     else:
-        _snapshot(source, revision, partial(_model_weights, build, reference), reference == "own code").save(output)
+        choose = partial(_model_files, build, reference, text_only)
+        _snapshot(source, revision, choose, with_code=reference == "own code").save(output)
 
 
 def adapter(source: str, revision: list[Path], output: Path) -> None:
@@ -46,18 +46,21 @@ def adapter(source: str, revision: list[Path], output: Path) -> None:
 
 def text(location: str, output: Path) -> None:
     """Fetch a dataset's file, in a step of its own because a cluster's compute nodes may be offline."""
-    from ggufmake.hub import repository
-
     file = texts.on_hub(location)
     assert file
     digests.link(repository.dataset_file(*file), output)
 
 
-def _model_weights(build: Build, reference: str, source: str, folder: Path, names: Collection[str]) -> list[str]:
+def _model_files(
+    build: Build, reference: str, text_only: bool, source: str, folder: Path, names: Collection[str]
+) -> list[str]:
     support.check(build.tree, source, folder, names)
     if reference != "optional":
         support.require_reference(build.tree, source, folder, trusts_code=reference == "own code")
-    return selection.weight_files(names, folder)
+    config = read_object(folder / "config.json")
+    config["architectures"] = support.declared_architectures(build.tree, config)
+    processor = [] if text_only else senses.processor_files(build.tree, source, config, names)
+    return processor + selection.weight_files(names, folder)
 
 
 def _gguf(source: str, revision: list[Path]) -> Snapshot:
@@ -79,12 +82,10 @@ def _snapshot(source: str, revision: list[Path], choose: Chooser, with_code: boo
     snapshot = _from_hub(revision[0], choose, with_code) if revision else _from_folder(source, choose)
     for name in filter(selection.is_notice, snapshot.sha256):
         files.write_bytes(paths.NOTICES / snapshot.sha256[name], snapshot.path(name).read_bytes())
-    return snapshot
+    return replace(snapshot, weights=[name for name in snapshot.weights if name not in selection.PROCESSOR_FILES])
 
 
 def _from_hub(record: Path, choose: Chooser, with_code: bool) -> Snapshot:
-    from ggufmake.hub import repository
-
     commit = repository.unmasked(repository.Commit(**files.read_json(record)))
     folder = paths.snapshot_folder(commit.source, commit.commit)
     with files.locked(paths.WORK / "locks" / f"{commit.commit}.lock"):  # two models may share a source

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ggufmake import console, files, paths
-from ggufmake.manifest import Check, Manifest
+from ggufmake.manifest import SMALL_PROJECTOR, Check, Manifest
 from ggufmake.measurements import SmokeTest, Stats
 
 
@@ -15,7 +15,8 @@ def describe_checks(record: Manifest) -> list[str]:
     """A quantized file has one check of its own. The others were made on the file that it came from."""
     checks = dict(record["checks"])
     if checks.pop("quantized", None):
-        lines = ["  this file passed: planned types, loading, finite logits"]
+        own = "loading" if record["type"] == SMALL_PROJECTOR else "planned types, loading, finite logits"
+        lines = [f"  this file passed: {own}"]
         lines.append(f"  its parent {record['inputs']['unquantized']['file']} passed: {_passed(checks)}")
     else:
         lines = [f"  passed: {_passed(checks)}"]
@@ -25,7 +26,11 @@ def describe_checks(record: Manifest) -> list[str]:
             outcome = f"{check['result']}: {check['reason'].splitlines()[0]}"
             by_outcome.setdefault(outcome, []).append(name.replace("_", " "))
     lines += [f"  {', '.join(names)}: {outcome}" for outcome, names in by_outcome.items()]
-    notes = (note for check in checks.values() for note in check.get("limits", []) + check.get("corrections", []))
+    if method := checks.get("tensors", {}).get("quantized_before"):
+        lines.append(f"  note: the source was quantized before, by {method}; the unquantized file has its exact values")
+    notes = (
+        note for check in record["checks"].values() for note in check.get("limits", []) + check.get("corrections", [])
+    )
     return lines + [f"  note: {note}" for note in notes]
 
 
@@ -50,8 +55,16 @@ def describe(gguf: Path, record: Manifest, stats: Stats, smoke: SmokeTest) -> st
     return "\n".join(lines) + "\n"
 
 
-def run(gguf: list[Path], stats: list[Path], smoke: list[Path], output: Path) -> None:
+def describe_projector(gguf: Path, record: Manifest) -> str:
+    lines = [f"{gguf}: {console.size(record['size'])}, the projector, for --mmproj", *describe_checks(record)]
+    return "\n".join(lines) + "\n"
+
+
+def run(gguf: list[Path], stats: list[Path], smoke: list[Path], projector: list[Path], output: Path) -> None:
     """Write the summary of some quantized files."""
     records = (files.read_json(paths.manifest_of(file)) for file in gguf)
     reports = zip(gguf, records, map(files.read_json, stats), map(files.read_json, smoke), strict=True)
-    files.write_text(output, console.inert("\n".join(describe(*report) for report in reports)))
+    sections = [describe(*report) for report in reports]
+    if projector:
+        sections.append(describe_projector(projector[0], files.read_json(paths.manifest_of(projector[0]))))
+    files.write_text(output, console.inert("\n".join(sections)))

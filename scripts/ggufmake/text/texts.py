@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+lazy from pyarrow import parquet
+
 from ggufmake import files, paths
 from ggufmake.errors import UserError
 from ggufmake.text import rows
@@ -79,8 +81,6 @@ def form_of(location: str) -> str:
 def _documents(location: str) -> Iterator[str | Chat]:
     path, kind, column = path_of(location), _format(location), _split(location)[1]
     if kind == ".parquet":
-        from pyarrow import parquet
-
         with parquet.ParquetFile(path) as table:
             batches = table.iter_batches(rows.SAMPLED_ROWS)
             yield from rows.documents((row for batch in batches for row in batch.to_pylist()), column)

@@ -14,6 +14,7 @@ from ggufmake.llama.whole_gguf import WholeGguf
 from ggufmake.manifest import ConversionSettings, Provenance
 from ggufmake.source import finetuned, selection, support
 from ggufmake.source.snapshot import Snapshot
+lazy from ggufmake.hub import repository
 
 SOURCE_KEYS = ("general.source.url", "general.source.repo_url", "general.source.huggingface.repository")
 NAME_IT = "Name the model that it was made from with --source, as a Hub id or a folder."
@@ -38,12 +39,12 @@ class _Place:
     revision: str | None  # None for a folder
 
     @classmethod
-    def named(cls, source: str, revision: str | None = None) -> "_Place":
+    def named(cls, source: str, revision: str | None = None) -> _Place:
         entry = config.validated(config.Source, {"source": source, "revision": revision}, "--source")
         return cls(entry.source, None if entry.is_folder else entry.revision)
 
     @classmethod
-    def recorded(cls, origin: Provenance, work_folder: Path) -> "_Place":
+    def recorded(cls, origin: Provenance, work_folder: Path) -> _Place:
         if origin["commit"]:
             return cls(str(origin["source"]), str(origin["commit"]))
         return cls(str(work_folder / origin["source"]), None)
@@ -94,8 +95,6 @@ def _is_whole(place: _Place, folder: Path, choose: Chooser) -> bool:
 
 
 def _downloaded(place: _Place, choose: Chooser) -> tuple[Path, str]:
-    from ggufmake.hub import repository
-
     commit = repository.resolve(place.location, place.revision or "main")
     if not (small := selection.small_files(commit.files)):
         raise UserError(f"{place.location} has no config.json.", NAME_IT)

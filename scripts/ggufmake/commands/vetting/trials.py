@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -23,7 +22,6 @@ from ggufmake.stages.convert.checks.expectations import Expectations
 from ggufmake.stages.convert.checks.outcome import NotRun
 
 Results = dict[str, Check]
-Result = TypeVar("Result")
 MEASURED_TOKENS = 256
 
 
@@ -47,7 +45,7 @@ class Trials:
     def __init__(self, build: Build, expected: Expectations, twin: Twin) -> None:
         self._build, self._expected, self._twin = build, expected, twin
 
-    def _apart(self, function: Callable[[], Result]) -> Result:
+    def _apart[Result](self, function: Callable[[], Result]) -> Result:
         """What transformers computes there comes back, so that it runs only once on each text."""
         remembered = self._expected.reference.remembered
 

@@ -11,7 +11,7 @@ from ggufmake.llama.build import Build
 from ggufmake.llama.gguf_file import OUTPUT
 from ggufmake.llama.runtime import Model
 from ggufmake.manifest import Check, ConversionSettings, Description
-from ggufmake.source import finetuned
+from ggufmake.source import finetuned, prequantized, senses
 from ggufmake.source.vocabulary import Vocabulary
 from ggufmake.stages.convert import planning
 from ggufmake.stages.convert.checks import suite, tensors
@@ -46,10 +46,11 @@ def run(
         print("The weights are written.", flush=True)
         with manifest.sealing(file) as sha256, Model(build, file) as model:
             found = Check(count=count, corrections=loaded.torch_model.corrections, left_out=conversion.dropped)
-            for sense in (sense for sense in ("vision", "audio") if source.json("config.json").get(f"{sense}_config")):
-                found.setdefault("limits", []).append(
-                    f"the source's {sense} part is left out, so this file takes only text"
-                )
+            if (left_out := senses.of(source.json("config.json"))) and not source.has_projector:
+                limit = f"the source's {' and '.join(left_out)} part is left out, so this file takes only text"
+                found |= {"text_only": True, "limits": [limit]}
+            if method := prequantized.method(source.json("config.json")):
+                found["quantized_before"] = method
             outcomes.run("tensors", lambda: found)  # any fault in them has raised by now
             for check in suite.on_weights(build, file, model, planned.expected):
                 outcomes.run(*check)

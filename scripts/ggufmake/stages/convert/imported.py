@@ -14,8 +14,8 @@ from ggufmake.llama.runtime import Model, finite
 from ggufmake.llama.tokens import PREFIX
 from ggufmake.llama.whole_gguf import WholeGguf
 from ggufmake.manifest import Check, ConversionSettings, Description
+from ggufmake.source.prequantized import USE_ORIGINAL
 from ggufmake.source.snapshot import Snapshot
-from ggufmake.source.support import USE_ORIGINAL
 
 WITHOUT_A_SOURCE = ("token_ids", "chat_template", "special_tokens", "decoding", "logits", "positions")
 NO_SOURCE = "the source is a GGUF, with no original to compare it with"

@@ -1,18 +1,20 @@
 """Works out the right file for a source, without writing its weights."""
 
+import re
 import shutil
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from ggufmake import files
 from ggufmake.llama import abilities
 from ggufmake.llama.build import Build
 from ggufmake.llama.converter import Conversion
 from ggufmake.llama.converter_overrides import Exchange
-from ggufmake.llama.converter_settings import is_reranker
+from ggufmake.llama.converter_settings import RANK_POOLING
 from ggufmake.llama.runtime import Model
 from ggufmake.manifest import ConversionSettings
-from ggufmake.source import chat_templates, loading, own_code, stop_tokens, support, weights
+from ggufmake.source import card, chat_templates, loading, own_code, stop_tokens, support, weights
 from ggufmake.source.loading import LoadedSource
 from ggufmake.source.snapshot import Snapshot
 from ggufmake.source.vocabulary import Vocabulary
@@ -37,6 +39,14 @@ def reference(source: Snapshot, loaded: LoadedSource, rows: int, settings: Conve
     return Reference(loaded.torch_model, partial(own_code.load, source, loaded.weights, rows) if is_trusted else None)
 
 
+def _answers_yes_or_no(source: Snapshot) -> bool:
+    """Qwen3's rerankers are saved as language models. Only their cards and names tell them apart."""
+    text = files.read_text(source.path("README.md")) if source.has("README.md") else ""
+    header = card.header(source.path("README.md")) if text else {}
+    names = [source.source if source.commit else "", *re.findall(r"(?m)^# .*", text)[:1], str(header.get("base_model"))]
+    return header.get("pipeline_tag") == "text-ranking" or bool(re.search("(?i)qwen3(-vl)?-reranker", " ".join(names)))
+
+
 def plan(
     name: str,
     source: Snapshot,
@@ -52,13 +62,13 @@ def plan(
     loaded = loading.load(build.tree, source, merged, name, len(vocabulary.tokens), scratch)
     if not source.has("tokenizer.json"):  # the converter's reading of the older files loses merges
         shutil.copyfile(vocabulary.tokenizer_file, loaded.view / "tokenizer.json")
-    exchange = Exchange(loaded.weights, vocabulary, loaded.torch_model.is_expendable)
+    exchange = Exchange(loaded.weights, vocabulary, loaded.torch_model.is_expendable, _answers_yes_or_no(source))
     conversion = Conversion(build.tree, loaded.view, exchange, weights.main_type(loaded.weights))
 
     family = abilities.family(build.tree, architecture := conversion.architecture)
     attention.settle_windows(conversion, family, loaded.torch_model)
     lost_rope = attention.settle_rope(conversion, family, loaded.torch_model)
-    routing.settle(conversion)
+    routing.settle(conversion, family)
     head.settle(conversion, family, loaded.weights)
     if not settings.get("anonymous"):
         origin.settle(conversion, source, merged)
@@ -83,7 +93,7 @@ def plan(
         named_tokens=named,
         reference=reference(source, loaded, len(vocabulary.tokens), settings),
         context_length=conversion.get(f"{architecture}.context_length") or 0,
-        is_reranker=is_reranker(source.json("config.json")),
+        is_reranker=conversion.get(f"{architecture}.pooling_type") == RANK_POOLING,
         control_tokens=control,
         ending_tokens=ending,
         # llama.cpp reads Phi-3's window, and then turns it off.

@@ -19,6 +19,7 @@ def speed(gguf: Path, repetitions: int, build: Build, output: Path) -> None:
     # One thread to a physical core is llama.cpp's own default, so it is the speed that users get.
     build = replace(build, threads=min(build.threads, psutil.cpu_count(logical=False) or build.threads))
     with Model(build, gguf, simulated=True) as model:
+        model.require_plain_decoder("time")
         # An encoder has no positions past its context.
         lengths = (min(PROMPT_TOKENS, model.context_length), 0) if model.embeds else (PROMPT_TOKENS, GENERATED_TOKENS)
     identity = {"file": gguf.name, "sha256": digests.of(gguf)}

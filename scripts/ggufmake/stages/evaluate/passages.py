@@ -48,6 +48,7 @@ def load(path: Path) -> tuple[EvaluationText, list[Passage]]:
 def compose(build: Build, base: Path, location: str, effort: float) -> dict[str, object]:
     """From the user's text or, with no location, as the model writes them."""
     with Model(build, base, vocab_only=True) as vocabulary:
+        vocabulary.require_plain_decoder("measure")
         if vocabulary.embeds:
             return retrieval.compose(build, base, location, effort)
     wanted = round(TOKENS_AT_EFFORT_1 * effort)

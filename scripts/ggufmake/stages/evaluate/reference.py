@@ -38,7 +38,7 @@ class Prediction:
     entries: NDArray[np.void]
 
     @staticmethod
-    def of(log_p: NDArray[np.float32], target: int, random: np.random.Generator) -> "Prediction":
+    def of(log_p: NDArray[np.float32], target: int, random: np.random.Generator) -> Prediction:
         chances = np.minimum(np.exp(log_p, dtype=np.float64) / QUANTUM, 1)
         marks = np.floor(np.cumsum(chances) + random.random())
         kept = np.flatnonzero(np.diff(marks, prepend=0))

@@ -60,6 +60,7 @@ def compose(build: Build, base: Path, location: str, tokens: int) -> str:
 
 def _self_written(build: Build, base: Path, name: str, tokens: int) -> tuple[str, Importances]:
     with CollectingModel(build, base) as model:
+        model.require_plain_decoder("measure")
         if model.embeds:
             raise UserError(
                 f"{name} is an embedding model, so it cannot write its own calibration text.",

@@ -30,6 +30,6 @@ def load(corpus: Path, model_sha256: str) -> Importances | None:
     try:
         with np.load(place(corpus)) as stored:  # each member of a zip file has a checksum
             tensors = dict(stored)
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile):
+    except OSError, EOFError, ValueError, zipfile.BadZipFile:
         return None
     return tensors if str(tensors.pop(SUBJECT, "")) == _subject(corpus, model_sha256) else None

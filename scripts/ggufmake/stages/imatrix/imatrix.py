@@ -27,6 +27,7 @@ def run(base: Path, corpus: Path, build: Build, output: Path, record: Path) -> N
     """Take what was gathered while the model wrote the corpus, or else run llama-imatrix over it."""
     origin = manifest.read(base)
     with Model(build, base, simulated=True) as model:
+        model.require_plain_decoder("measure")
         tokens, context, embeds = len(model.tokenize(corpus.read_bytes().decode())), model.context_length, model.embeds
     if tensors := gathered.load(corpus, origin["sha256"]):
         activations.write_imatrix(build, tensors, corpus.name, tokens, output)

@@ -17,7 +17,7 @@ from ggufmake.manifest import Manifest, Provenance
 from ggufmake.source import card, selection
 from ggufmake.stages.evaluate.comparison import hardest
 from ggufmake.stages.publish import model_card, modelfile, parts, privacy
-from ggufmake.stages.publish.release import Release, Shipped, leading, measured
+from ggufmake.stages.publish.release import Kind, Release, Shipped, leading, measured
 from ggufmake.stages.report import charts
 from ggufmake.stages.report.contents import Report
 from ggufmake.text import texts
@@ -87,6 +87,12 @@ def _names(model: str, manifests: dict[Path, Manifest], base: Path | None, lora:
     return names
 
 
+def _kind(build: Build, model: Model, gguf: Path) -> Kind:
+    if retrieval.reranks(build, model, gguf):
+        return "reranker"
+    return "embedding" if model.embeds else "text" if model.decoder_start is None else "encoder-decoder"
+
+
 def _plot(report: Report) -> bytes:
     scores = [hardest(entry["quality"]) for entry in report["files"]]
     return charts.png(charts.quality(report["files"], scores, report["recommendation"]["type"]))
@@ -107,6 +113,7 @@ def run(
     usual_bits: dict[str, float],
     base_files: list[Path],
     lora_files: list[Path],
+    projector_files: list[Path],
     calibration_files: list[Path],
     report_files: list[Path],
     imatrix: str,
@@ -121,9 +128,10 @@ def run(
 ) -> None:
     """Fill the folder of `output`, its list of checksums. A publisher's own card or Modelfile is only listed."""
     folder, words = output.parent, Card.read(Path(card_text)) if card_text else Card()
-    base, lora, report_file = (next(iter(given), None) for given in (base_files, lora_files, report_files))
+    optional = (base_files, lora_files, projector_files, report_files)
+    base, lora, projector, report_file = (next(iter(given), None) for given in optional)
     quantized = {Path(paths.QUANT.format(model=name, quant=quant)): quant for quant in quants}
-    originals = {gguf: manifest.read(gguf) for gguf in (*quantized, *filter(None, [base, lora]))}
+    originals = {gguf: manifest.read(gguf) for gguf in (*quantized, *filter(None, [base, lora, projector]))}
     published = {gguf: privacy.public(record) for gguf, record in originals.items()}
     first = next(iter(quantized))
     source, adapter = originals[first]["source"], originals[lora or first].get("adapter")
@@ -134,8 +142,8 @@ def run(
     if adapter:
         licences |= {f"adapter-{file}": content for file, content in _legal(adapter)[1].items()}
     calibration = _calibration([published[gguf] for gguf in quantized], calibration_files, imatrix)
-    shipped = {  # llama.cpp reads an adapter only whole
-        gguf: _place(build, gguf, file, published[gguf], math.inf if gguf == lora else split_size, folder)
+    shipped = {  # llama.cpp reads an adapter or a projector only whole
+        gguf: _place(build, gguf, file, published[gguf], math.inf if gguf in (lora, projector) else split_size, folder)
         for gguf, file in _names(name, published, base, lora).items()
     }
     offered = [measured(name, quant, shipped[gguf], usual_bits.get(quant)) for gguf, quant in quantized.items()]
@@ -144,20 +152,22 @@ def run(
     with Model(build, first, vocab_only=True) as model:
         release = Release(
             name=name,
-            kind="reranker" if retrieval.reranks(build, model, first) else "embedding" if model.embeds else "text",
+            kind=_kind(build, model, first),
             repository=repository,
             files=sorted(offered, key=lambda file: (file.size, file.type)),
             lead=leading(offered, report),
             unquantized=shipped.get(base) if base else None,
             lora=shipped[lora] if lora else None,
+            projector=shipped[projector] if projector else None,
             report=report,
             overhead=memory.overhead(build, first, context),
             source_header={"license": model.metadata("general.license")} | header,
             licences=list(licences),
             calibration=list(calibration),
         )
-        ollama = modelfile.compose(build, model, release.lead.record, release.lora.name if release.lora else None)
-    if release.kind != "reranker":  # Ollama cannot rerank
+        besides = (file.name if file else None for file in (release.lora, release.projector))
+        ollama = modelfile.compose(build, model, release.lead.record, *besides)
+    if release.runs_in_ollama:
         files.write_text(folder / modelfile.NAME, ollama.text)
     files.write_text(folder / model_card.NAME, str(model_card.compose(release, words, ollama.notes)))
     theirs = [Path(path) for path in (own_card, own_modelfile) if path]

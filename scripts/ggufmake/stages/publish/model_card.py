@@ -9,6 +9,7 @@ from urllib.parse import quote
 from ggufmake import console
 from ggufmake.hub.card_header import Card
 from ggufmake.manifest import Provenance, llama_cpp_version
+from ggufmake.source.senses import TOWER_CONFIGS
 from ggufmake.stages import summary
 from ggufmake.stages.evaluate.comparison import hardest
 from ggufmake.stages.publish import markdown, usage
@@ -44,6 +45,8 @@ def _links(release: Release, file: Shipped) -> str:
 def _header(release: Release) -> dict[str, Any]:
     header, source = release.source_header, release.source
     fields = {key: header[key] for key in CARRIED if header.get(key)}
+    if release.lead.record["checks"].get("tensors", {}).get("text_only"):
+        fields["pipeline_tag"] = "text-generation"
     if source["commit"]:
         fields["base_model"] = _repository(source)
         fields["base_model_relation"] = "finetune" if release.merged_adapter else "quantized"
@@ -80,6 +83,12 @@ def _start(release: Release) -> Iterator[str]:
     yield f"{offer} {_why(release)}".strip()
     commands = usage.from_the_hub(release) if release.repository else usage.from_a_copy(release)
     yield markdown.block("\n".join(commands), "sh")
+    if projector := release.projector:
+        senses = " and ".join(name for name in projector.record["checks"] if name in TOWER_CONFIGS)
+        yield (
+            f"For {senses}, every file needs the projector {_link(release, projector.name)} "
+            f"({console.size(projector.size)}). With `-hf`, llama.cpp fetches it by itself."
+        )
     if lora := release.lora:
         yield (
             f"{_link(release, lora.name)} is a LoRA adapter for these files, in GGUF format, "
@@ -90,7 +99,7 @@ def _start(release: Release) -> Iterator[str]:
 def _limits(release: Release) -> Iterator[str]:
     """Where the files differ from the source, and what was not proved of them. Each stands once."""
     found, unproved = [], defaultdict[str, dict[str, None]](dict)
-    for file in (*release.files, *filter(None, [release.lora])):
+    for file in (*release.files, *release.companions):
         for name, check in file.record["checks"].items():
             found += check.get("limits", [])
             if "reason" in check:
@@ -172,6 +181,8 @@ def _after_downloading(release: Release, ollama_notes: list[str]) -> Iterator[st
 def _trials(release: Release) -> Iterator[str]:
     for file in release.files:
         yield markdown.block(summary.describe(Path(file.name), file.record, file.stats, file.smoke).rstrip())
+    if projector := release.projector:
+        yield markdown.block(summary.describe_projector(Path(projector.name), projector.record).rstrip())
 
 
 def _provenance(release: Release) -> Iterator[str]:

@@ -70,7 +70,9 @@ def _add_prompting(build: Build, model: Model, record: Manifest, lines: list[str
             notes.append(f"The stop token {stop!r} cannot be written in a Modelfile; the GGUF itself names it.")
 
 
-def compose(build: Build, model: Model, record: Manifest, adapter: str | None) -> Modelfile:
+def compose(
+    build: Build, model: Model, record: Manifest, adapter: str | None, projector: str | None = None
+) -> Modelfile:
     """For the file of a published manifest."""
     lines, notes = [f"FROM ./{piece['file']}" for piece in record.get("parts", [record])], []
     if "parts" in record:
@@ -78,6 +80,8 @@ def compose(build: Build, model: Model, record: Manifest, adapter: str | None) -
             "A recent Ollama joins the parts itself. If yours cannot run them, join them with "
             "llama-gguf-split --merge, and name the result in a single FROM."
         )
+    if projector:
+        lines.append(f"FROM ./{projector}")
     if adapter:
         lines.append(f"ADAPTER ./{adapter}")
         notes.append("Recent versions of Ollama refuse a separate adapter. With those, use llama.cpp instead.")

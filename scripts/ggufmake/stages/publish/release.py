@@ -17,7 +17,7 @@ USUAL_TYPE, USUAL_BITS = "q4_k_m", 4.9
 BUDGETS = [*(10**6 * size for size in (125, 250, 500)), *(10**9 * size for size in (1, 2, 3))]
 BUDGETS += [10**9 * size << doublings for doublings in range(10) for size in (4, 6)]
 
-Kind = Literal["text", "embedding", "reranker"]
+Kind = Literal["text", "embedding", "reranker", "encoder-decoder"]
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,7 @@ class Release:
     lead: Measured
     unquantized: Shipped | None
     lora: Shipped | None
+    projector: Shipped | None
     report: Report | None
     overhead: Overhead
     source_header: dict[str, Any]
@@ -102,8 +103,17 @@ class Release:
     def models(self) -> list[Shipped]:
         return sorted([*self.files, *filter(None, [self.unquantized])], key=lambda file: file.size)
 
+    @property
+    def runs_in_ollama(self) -> bool:
+        return self.kind in ("text", "embedding")
+
+    @property
+    def companions(self) -> list[Shipped]:
+        """The files that are loaded beside a model."""
+        return [file for file in (self.lora, self.projector) if file]
+
     def memory(self, file: Shipped) -> int:
-        return self.overhead.total(file.size + (self.lora.size if self.lora else 0))
+        return self.overhead.total(file.size + sum(each.size for each in self.companions))
 
     def by_memory(self) -> dict[int, Measured]:
         """The best file for each amount of memory at which that changes. With no report, more bits are better."""

@@ -8,7 +8,8 @@ from ggufmake.llama import hub_choice
 from ggufmake.stages.publish import modelfile
 from ggufmake.stages.publish.release import Release
 
-SERVER_OPTIONS = {"text": [], "embedding": ["--embeddings"], "reranker": ["--reranking"]}
+PROGRAMS = {"text": ["llama-cli", "llama-server"], "encoder-decoder": ["llama-completion"]}
+OPTIONS = {"text": [], "embedding": ["--embeddings"], "reranker": ["--reranking"], "encoder-decoder": ["-p", "PROMPT"]}
 STOCK_TYPE = re.compile(r"[it]?q\d_\w+|b?f\d+")
 OLLAMA_TAG = re.compile(r"\w[\w.-]{0,79}", re.ASCII)
 
@@ -20,17 +21,16 @@ def _tag(release: Release) -> str | None:
 
 
 def _llama_cpp(release: Release, model: list[str]) -> list[str]:
-    options = [*model, *(["--lora", release.lora.name] if release.lora else []), *SERVER_OPTIONS[release.kind]]
-    programs = ["llama-cli", "llama-server"] if release.kind == "text" else ["llama-server"]
-    return [shlex.join([program, *options]) for program in programs]
+    options = [*model, *(["--lora", release.lora.name] if release.lora else []), *OPTIONS[release.kind]]
+    return [shlex.join([program, *options]) for program in PROGRAMS.get(release.kind, ["llama-server"])]
 
 
 def _ollama(release: Release) -> list[str]:
-    """Ollama cannot rerank, and the Hub does not serve it a split file. The Hub knows only stock types by name."""
+    """The Hub does not serve Ollama a split file, and knows only stock types by name."""
     lead = release.lead
     is_stock = STOCK_TYPE.fullmatch(lead.type) and not {"recipe", "variant"} & lead.record.keys()
     tag = (_tag(release) if is_stock else None) or lead.name
-    if release.kind == "reranker" or "parts" in lead.record or not OLLAMA_TAG.fullmatch(tag):
+    if not release.runs_in_ollama or "parts" in lead.record or not OLLAMA_TAG.fullmatch(tag):
         return []
     command = f"ollama {'run' if release.kind == 'text' else 'pull'} hf.co/{release.repository}:{tag}"
     return [f"{command}  # without the adapter" if release.lora else command]
@@ -44,8 +44,9 @@ def from_the_hub(release: Release) -> list[str]:
 
 
 def from_a_copy(release: Release) -> list[str]:
-    commands = [f"sha256sum -c --ignore-missing {checksums.NAME}", *_llama_cpp(release, ["-m", release.lead.pieces[0]])]
-    if release.kind != "reranker":
+    model = ["-m", release.lead.pieces[0], *(["--mmproj", release.projector.name] if release.projector else [])]
+    commands = [f"sha256sum -c --ignore-missing {checksums.NAME}", *_llama_cpp(release, model)]
+    if release.runs_in_ollama:
         name = re.sub(r"[^a-z0-9.]+", "-", release.name.lower()).strip("-.")[:80] or "model"
         commands.append(f"ollama create {name} -f {modelfile.NAME}")
     return commands

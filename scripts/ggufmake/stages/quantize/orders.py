@@ -40,7 +40,7 @@ class Order:
     def withdraw(self) -> None:
         self.ready.with_suffix(SUFFIX).unlink(missing_ok=True)
 
-    def alike(self) -> Iterator["Order"]:
+    def alike(self) -> Iterator[Order]:
         """The other orders that read the same files."""
         for path in sorted(paths.SCRATCH.glob(f"*{SUFFIX}")):
             with suppress(OSError, UserError):  # one that is half written is left to its own job

@@ -64,7 +64,7 @@ def collect(order: Order, inputs: Inputs, path: Path) -> Written | None:
             return None
         order.ready.replace(path)
         return written
-    except (FileNotFoundError, UserError):
+    except FileNotFoundError, UserError:
         return None
     finally:
         order.ready.unlink(missing_ok=True)

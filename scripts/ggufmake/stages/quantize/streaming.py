@@ -49,10 +49,10 @@ class Target:
         self._file.write(self._header)
         self._writer, self._hasher = (stack.enter_context(ThreadPoolExecutor(1)) for _ in range(2))
 
-    def take(self, piece: "_Piece") -> list[Future[None]]:
+    def take(self, piece: _Piece) -> list[Future[None]]:
         return [self._writer.submit(self._write, piece), self._hasher.submit(self._hash, piece)]
 
-    def _write(self, piece: "_Piece") -> None:
+    def _write(self, piece: _Piece) -> None:
         if (data := piece.data.result()) is None:
             self.is_whole = False
             return
@@ -62,7 +62,7 @@ class Target:
             _sync_file_range(self._file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), SYNC_FILE_RANGE_WRITE)
             self._unflushed = 0
 
-    def _hash(self, piece: "_Piece") -> None:
+    def _hash(self, piece: _Piece) -> None:
         if (data := piece.data.result()) is None or not self._final:
             return
         self._sha256.update(data.data)

@@ -18,8 +18,8 @@ from ggufmake.llama.build import Build
 from ggufmake.llama.gguf_file import GgufFile
 from ggufmake.llama.gguf_header import Metadata
 from ggufmake.llama.quantizer import Quantizer, TypePlan
-from ggufmake.manifest import Inputs
-from ggufmake.stages.quantize import sharing, streaming
+from ggufmake.manifest import Inputs, VariantSettings
+from ggufmake.stages.quantize import mtp, sharing, streaming
 from ggufmake.stages.quantize.orders import Order
 from ggufmake.stages.quantize.sharing import Written
 from ggufmake.stages.quantize.streaming import Target
@@ -51,9 +51,11 @@ class Writer:
 
     def _planned(self, order: Order) -> Planned:
         quantizer = Quantizer(self._build, order.quant, Path(order.imatrix) if order.imatrix else None)
-        if order.variant:
-            return Planned(order, *quantizer.varied(order.variant, self._source))
-        return Planned(order, quantizer, quantizer.plan(self._source.path))
+        variant = order.variant or VariantSettings(start=order.quant, embeddings=None, output=None, pin={})
+        planned = Planned(order, *quantizer.varied(variant, self._source))
+        if pins := mtp.pins(planned.quantizer, planned.plan, self._source):
+            return Planned(order, *quantizer.varied({**variant, "pin": pins | variant["pin"]}, self._source))
+        return planned
 
     @property
     def main_type(self) -> str:

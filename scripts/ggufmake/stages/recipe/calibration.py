@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +19,6 @@ from ggufmake.stages.recipe.network import USE_STOCK, Network
 CHUNK, BATCH, FEWEST_BATCHES = 256, 4, 4
 PANEL = 1024
 HELD_OUT = 4
-Item = TypeVar("Item")
 
 
 def machine() -> dict[str, str]:
@@ -28,7 +26,7 @@ def machine() -> dict[str, str]:
     return {"cpu": torch.cpu.get_capabilities()["cpu_name"], "kernels": torch.backends.cpu.get_cpu_capability()}
 
 
-def split(batches: list[Item]) -> tuple[list[Item], list[Item]]:
+def split[Item](batches: list[Item]) -> tuple[list[Item], list[Item]]:
     """Those to fit on, and those that show how much of the gain holds on other text."""
     return [batch for place, batch in enumerate(batches) if place % HELD_OUT], batches[::HELD_OUT]
 
@@ -40,6 +38,7 @@ def load(
     torch.set_num_threads(build.threads)
     torch.set_grad_enabled(False)
     with Model(build, base, simulated=True) as model:
+        model.require_plain_decoder("measure")
         tokens, rows = model.tokenize(corpus.read_bytes().decode()), model.vocab_size
         length = min(CHUNK, model.context_length or CHUNK, len(tokens) // (BATCH * FEWEST_BATCHES))
         batches = torch.tensor(tokens[: len(tokens) - len(tokens) % (BATCH * length)]).view(-1, BATCH, length)

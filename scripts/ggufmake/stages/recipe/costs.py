@@ -30,7 +30,7 @@ class Sensitivities:
         files.write_bytes(path, save(flat, {"costs": json.dumps([self.costs, self.plain_costs])}))
 
     @classmethod
-    def read(cls, path: Path) -> "Sensitivities":
+    def read(cls, path: Path) -> Sensitivities:
         with safe_open(path, "pt") as file:
             sensitivities = cls(*json.loads(file.metadata()["costs"]))
             for both in sorted(file.keys()):

@@ -36,7 +36,7 @@ class RowFeedback(NamedTuple):
     feedback: Tensor
 
     @classmethod
-    def fit(cls, fisher: Tensor) -> "RowFeedback":
+    def fit(cls, fisher: Tensor) -> RowFeedback:
         diagonal, size = fisher.diagonal(dim1=1, dim2=2), fisher.shape[1]
         ranks = diagonal.unflatten(1, (-1, RUN)).argsort(dim=-1, descending=True, stable=True)
         order = (ranks + torch.arange(0, size, RUN)[:, None]).mT.flatten(1)
@@ -52,7 +52,7 @@ class RowFeedback(NamedTuple):
         return {"order": self.order, "pulls": self.feedback}
 
     @classmethod
-    def stored_in(cls, arrays: dict[str, Tensor]) -> "RowFeedback | None":
+    def stored_in(cls, arrays: dict[str, Tensor]) -> RowFeedback | None:
         return cls(arrays["order"], arrays["pulls"]) if "pulls" in arrays else None
 
     def remaining_cost(self, fisher: Tensor) -> float:

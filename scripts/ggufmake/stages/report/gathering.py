@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from ggufmake import files, manifest
 from ggufmake.llama.memory import Overhead
@@ -12,8 +11,6 @@ from ggufmake.measurements import AnyScore, ImatrixReport, Rate, Speed
 from ggufmake.stages.evaluate import comparison
 from ggufmake.stages.report import recommendation
 from ggufmake.stages.report.contents import FileEntry, Report, TextEntry, TypedFile
-
-Figure = TypeVar("Figure", AnyScore, Rate)
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,9 @@ def rates(speed: Speed) -> dict[str, Rate]:
     return ({"generation": speed["generation"]} if "generation" in speed else {}) | {"prompt": speed["prompt"]}
 
 
-def _mark_trade_offs(measured: list[tuple[int, Figure]], beats: Callable[[Figure, Figure], bool]) -> None:
+def _mark_trade_offs[Figure: (AnyScore, Rate)](
+    measured: list[tuple[int, Figure]], beats: Callable[[Figure, Figure], bool]
+) -> None:
     """A file is a best trade-off unless one that is no larger beats it by more than the noise."""
     for size, ours in measured:
         ours["best_trade_off"] = not any(other <= size and beats(theirs, ours) for other, theirs in measured)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from ggufmake import console
 from ggufmake.errors import UserError
 from ggufmake.manifest import Check
+from ggufmake.source.senses import TEXT_ONLY, TOWER_CONFIGS
 from ggufmake.source.support import NO_REFERENCE
 
 
@@ -29,10 +30,11 @@ class Outcomes:
         try:
             self.results[name] = {"result": "passed", **check()}
         except NotRun as reason:
-            if isinstance(reason, NoReference) and "logits" not in self._accepted:
-                raise UserError(
-                    f"The file of {self._model} could not be proved right: {reason}.", NO_REFERENCE
-                ) from None
+            waiver = name if name in TOWER_CONFIGS else "logits"
+            if isinstance(reason, NoReference) and waiver not in self._accepted:
+                unproved = f"Build it unproved, with `accept: [{name}]`. {TEXT_ONLY}"
+                remedy = unproved if name in TOWER_CONFIGS else NO_REFERENCE
+                raise UserError(f"The file of {self._model} could not be proved right: {reason}.", remedy) from None
             self.results[name] = {"result": "not run", "reason": str(reason)}
             console.say(f"{self._model}: the {name} check did not run: {reason}")
         except Failure as failure:

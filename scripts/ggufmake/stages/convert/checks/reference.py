@@ -65,15 +65,22 @@ class Reference:
             ids, model = torch.tensor([tokens]), self.model
             if embeds:
                 return model.base_model(ids).last_hidden_state
+            if model.config.is_encoder_decoder:
+                return model(ids, labels=ids, use_cache=False).logits
             if model.get_output_embeddings() is None:  # saved without its head, which llama.cpp takes to be tied
                 return _linear(model.get_input_embeddings(), model(ids).last_hidden_state)
             return model(ids, use_cache=False).logits
 
         return self._run((tokens, embeds), rounded, forward)
 
+    @contextmanager
+    def computing(self, rounded: bool) -> Iterator[Any]:
+        with torch.no_grad(), _rounding(self.model, rounded):
+            yield self.model
+
     def _run(self, inputs: object, rounded: bool, forward: Callable[[], torch.Tensor]) -> NDArray[np.float32]:
         if (key := repr((inputs, rounded, self._other_rope))) not in self.remembered:
-            with torch.no_grad(), _rounding(self.model, rounded):
+            with self.computing(rounded):
                 self.remembered[key] = forward()[0].float().numpy()
         return self.remembered[key]
 
@@ -110,12 +117,17 @@ def _linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
     return result if getattr(layer, "bias", None) is None else result + layer.bias.float()
 
 
+def _widened(value: Any) -> Any:
+    """A vision or audio part casts its input to the type of its weights."""
+    return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+
 def _widened_call(module: Any, forward: Any, *arguments: Any, **options: Any) -> Any:
     narrow = [(parameter, parameter.data) for parameter in module.parameters(recurse=False)]
     for parameter, data in narrow:
         parameter.data = data.float()
     try:
-        return forward(*arguments, **options)
+        return forward(*map(_widened, arguments), **options)
     finally:
         for parameter, data in narrow:
             parameter.data = data

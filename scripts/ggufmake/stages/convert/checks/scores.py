@@ -33,8 +33,14 @@ def _scores(source: Any, pairs: list[Any], marks_segments: bool) -> NDArray[np.f
         return np.array([score(pair) for pair in pairs], np.float32)
 
 
+def _chances_of_yes(source: Reference, vocabulary: Vocabulary, prompt: str) -> float:
+    tokens = vocabulary.encode(prompt)
+    logits = source.outputs(tokens, embeds=False)[-1, [vocabulary.ids["yes"], vocabulary.ids["no"]]]
+    return float(torch.from_numpy(logits).softmax(0)[0])
+
+
 def _difference(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
-    return float(np.abs(actual - expected).max() / max(np.ptp(expected), 1e-20))
+    return float(np.abs(actual - expected).max()) / max(float(np.ptp(expected)), 1e-20)
 
 
 def check(model: Retriever, source: Reference, vocabulary: Vocabulary) -> Check:
@@ -44,7 +50,11 @@ def check(model: Retriever, source: Reference, vocabulary: Vocabulary) -> Check:
     inputs = [model.pair(*pair) for pair in texts]
     actual = model.pooled(inputs, console.Progress("Checking the scores", len(inputs)))[:, 0]
     reference = source.model
-    measured = _difference(actual, _scores(reference, pairs, marks_segments=False))
+    if reference.get_output_embeddings() is None:
+        expected = _scores(reference, pairs, marks_segments=False)
+    else:  # a language model, which is asked whether the document answers the query
+        expected = np.array([_chances_of_yes(source, vocabulary, model.question(*pair)) for pair in texts], np.float32)
+    measured = _difference(actual, expected)
     if not measured <= TOLERANCE:
         raise UserError(
             f"llama.cpp's scores differ from transformers' by {measured:.1%}, and {TOLERANCE:.0%} is the limit.",

@@ -11,7 +11,7 @@ from ggufmake.source.vocabulary import Vocabulary
 def check(model: Model, vocabulary: Vocabulary, stops: list[int], ending_tokens: set[int]) -> Check:
     """llama.cpp stops at the `ending_tokens` even in the best file."""
     before, after = vocabulary.added_around()
-    after = after if model.embeds else []
+    after = after if model.embeds or model.decoder_start is not None else []
     if (actual := model.tokenize("a", add_special=True)) != (expected := before + model.tokenize("a") + after):
         raise UserError(
             f"With its special tokens, 'a' is {actual} in llama.cpp where the source's rule gives {expected}.",

@@ -16,7 +16,7 @@ SPARE_STOP_SLOTS = ("eot_token_id", "eom_token_id")
 def settle(conversion: Conversion, snapshot: Snapshot, vocabulary: Vocabulary, stops: list[int]) -> None:
     before, after = vocabulary.added_around()
     # Trainers save add_eos_token along with the tokenizer. After a prompt, it would tell the model that all is said.
-    after = after if conversion.embeds else []
+    after = after if conversion.has_encoder else []
     rows = len(vocabulary.tokens)
     if len(before) > 1 or len(after) > 1 or any(number >= rows for number in before + after):
         added = ", ".join(vocabulary.describe(number) for number in before + after)

@@ -1,0 +1,1 @@
+"""The file that lets a model see or hear."""
