@@ -49,6 +49,7 @@ def attempt(function, log: Path) -> tuple[object, str]:
 
     def quietly():
         signal.alarm(PATIENCE)
+        os.environ["GGML_NO_BACKTRACE"] = "1"
         for stream in (1, 2):
             os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
         return function()
@@ -59,7 +60,7 @@ def attempt(function, log: Path) -> tuple[object, str]:
         cause = str(error).splitlines()[0]
     except AssertionError as error:
         log.write_text(text := f"{log.read_text(errors='replace')}\n{error}")
-        aborts = re.findall(r"\.cpp:\d+: (.+)", text) if "the process died" in str(error) else []
+        aborts = re.findall(r"\.c(?:pp)?:\d+: (.+)", text) if "the process died" in str(error) else []
         last = [line for line in str(error).splitlines() if re.match(r"[\w.]+(Error|Exception)\b", line)]
         cause = f"llama.cpp aborts: {aborts[-1]}" if aborts else (last or str(error).splitlines())[-1]
     return None, re.sub(r"/\S*/", "", cause).replace("|", "/")[:170]

@@ -11,6 +11,7 @@ import sentencepiece
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from sentencepiece import sentencepiece_model_pb2
 from tokenizers import (
     BertWordPieceTokenizer,
     Regex,
@@ -110,6 +111,43 @@ def pieces(folder, files=("tokenizer.model", "tokenizer.json"), style="legacy", 
     template = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content | trim }} [/INST]{{ eos_token }}{% endfor %}"
     names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "tokenizer_class": "LlamaTokenizer"}
     write_json(folder / "tokenizer_config.json", names | {"add_bos_token": True, "chat_template": template})
+    return tokenizer.get_vocab_size()
+
+
+def byte_level_with_ends(folder):
+    """As RoBERTa's, it puts a token at each end of a text."""
+    tokenizer = Tokenizer.from_str(_byte_level(("<pad>", "<s>", "</s>")))
+    tokenizer.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 1), add_prefix_space=False)
+    ends = {"bos_token": "<s>", "cls_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
+    return byte_level(folder, tokenizer, chat_template=None, **ends)
+
+
+def unigram_with_ends(folder):
+    """As XLM-RoBERTa's."""
+    folder.mkdir(exist_ok=True)
+    proto = sentencepiece_model(
+        model_type="unigram",
+        vocab_size=560,
+        byte_fallback=False,
+        normalization_rule_name="nmt_nfkc",
+        remove_extra_whitespaces=True,
+        hard_vocab_limit=False,
+    )
+    parsed = sentencepiece_model_pb2.ModelProto.FromString(proto)
+    scored = [(name, 0.0) for name in ("<s>", "<pad>", "</s>", "<unk>")] + [
+        (p.piece, p.score) for p in parsed.pieces[3:]
+    ]
+    tokenizer = Tokenizer(models.Unigram(scored, 3))
+    steps = [
+        normalizers.Precompiled(parsed.normalizer_spec.precompiled_charsmap),
+        normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""),
+    ]
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Sequence(steps), pre_tokenizers.Metaspace()
+    tokenizer.add_special_tokens([name for name, _ in scored[:4]])
+    tokenizer.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "sentencepiece.bpe.model").write_bytes(proto)
+    write_json(folder / "tokenizer_config.json", {"bos_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"})
     return tokenizer.get_vocab_size()
 
 

@@ -1,5 +1,6 @@
 """A tiny model of any class that transformers has, made by shrinking its default config."""
 
+import json
 import re
 from functools import partial
 
@@ -9,7 +10,7 @@ from transformers.models.auto import feature_extraction_auto, image_processing_a
 
 import families
 import tiny_models
-from shrunken_settings import PREPROCESSORS, SETTINGS
+from shrunken_settings import BEFORE, PREPROCESSORS, SETTINGS, SPECIAL_TOKENS
 
 MOST_WEIGHTS, MOST_LAYERS, HEADS = 80 * 10**6, 4, 4
 WIDTHS = ("hidden_size", "n_embd", "d_model", "embed_dim", "dim")
@@ -20,13 +21,19 @@ LIMITS = {
     r".*intermediate_(size|dim).*|.*ffn_(hidden_size|dim).*|n_inner|d_ff|hidden_dim|.*lora_rank": 128,
     r"(n|num|moe_num)_(local_|routed_)?experts": 8,
     r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts": 2,
-    r"n_group|topk_group|num_expert_group|first_k_dense_replace|num_dense_layers|n_groups|mamba_n_groups": 1,
+    r"n_group|topk_group|num_expert_group|num_dense_layers|n_groups|mamba_n_groups": 1,
     r"linear_num_(key_|value_)?heads|index_n_heads": HEADS,
     r"num_decoder_layers": MOST_LAYERS,
     r"num_nextn_predict_layers|num_mtp_layers|mtp_num_hidden_layers": 0,
 }
 MAMBA_HEADS = (("mamba_n_heads", "mamba_d_head"), ("mamba_num_heads", "mamba_head_dim"))
-AS_RELEASED = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "norm_topk_prob": True}
+AS_RELEASED = {
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+    "norm_topk_prob": True,
+    "vision_use_head": False,
+}
 AS_WIDE_AS_THE_TEXT = ("out_hidden_size", "text_hidden_size")
 
 
@@ -64,6 +71,8 @@ def _shrink(config, rows):
             if isinstance(value, list | tuple) and len(value) == numbers[layers]:
                 settings[key] = value[:kept]
         settings[layers] = kept
+        if "first_k_dense_replace" in settings and "mlp_layer_types" not in settings:
+            settings["first_k_dense_replace"] = 1
         if special := settings.get("per_layer_config"):
             settings["per_layer_config"] = {layer: own for layer, own in special.items() if int(layer) < kept}
     for count, size in MAMBA_HEADS:
@@ -73,10 +82,12 @@ def _shrink(config, rows):
     for key, value in numbers.items():
         limits = [most for pattern, most in LIMITS.items() if re.fullmatch(pattern, key)]
         settings[key] = min([settings[key], *limits])
-        if re.fullmatch(r"vocab_size(_per_layer_input)?", key):
+        if re.fullmatch(r"(unpadded_)?vocab_size(_per_layer_input)?", key):
             settings[key] = rows
         elif re.search(r"token_(id|index)$", key) and value >= rows:
             settings[key] = rows - 1
+    if width and settings.get("intermediate_size") == settings[width]:  # in a projector, llama.cpp would swap the two
+        settings["intermediate_size"] = 96
     return settings | {key: value for key, value in AS_RELEASED.items() if key in settings}
 
 
@@ -92,12 +103,12 @@ def _updated(settings, changes):
 def _settings(kind, rows):
     """For a config's class. A model made of parts takes the special settings of each."""
     own = SETTINGS.get(kind.model_type, {})
-    settings = _shrink(kind(**own.get("before", {})), rows)
+    settings = _shrink(kind(**BEFORE.get(kind.model_type, {})), rows)
     parts = {key: part for key, part in settings.items() if isinstance(part, dict) and "model_type" in part}
     settings |= {key: _updated(part, SETTINGS.get(part["model_type"], {})) for key, part in parts.items()}
     for part in (settings[key] for key in parts if "text_config" in settings):
         part.update({key: settings["text_config"]["hidden_size"] for key in AS_WIDE_AS_THE_TEXT if key in part})
-    return _updated(settings, {key: value for key, value in own.items() if key != "before"})
+    return _updated(settings, own)
 
 
 def _randomise(model):
@@ -138,17 +149,21 @@ def _save_preprocessors(folder, config):
     usual = [(name, {}) for name in (named, feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES.get(kind)) if name]
     saved = {}
     for name, settings in PREPROCESSORS.get(kind, usual):
-        saved = getattr(transformers, name)(**_fitting(name, tower) | settings).to_dict() | saved
+        saved = json.loads(getattr(transformers, name)(**_fitting(name, tower) | settings).to_json_string()) | saved
     if saved:
         tiny_models.write_json(folder / "preprocessor_config.json", saved)
 
 
 def _tokenizer(kind):
-    if re.search("roberta|bert$", kind) and not re.search("modern|euro", kind):
+    if kind in ("roberta", "modernbert"):
+        return families.byte_level_with_ends
+    if kind == "xlm-roberta":
+        return families.unigram_with_ends
+    if kind.endswith("bert") and kind != "eurobert":
         return families.wordpiece
-    if re.search("gemma|^phi3|^phimoe|^jamba|^t5|^u?mt5", kind):
+    if re.search("gemma|zaya|^phi3|^phimoe|^jamba|^t5|^u?mt5", kind):
         return partial(families.pieces, style="never" if "gemma" in kind else "legacy", files=["tokenizer.json"])
-    return families.byte_level
+    return partial(families.byte_level, special=(*families.CHAT_TOKENS, *SPECIAL_TOKENS.get(kind, ())))
 
 
 def save(folder, name, **changes):
@@ -156,6 +171,10 @@ def save(folder, name, **changes):
     kind = builder.config_class
     if name.endswith("ForSequenceClassification"):  # only a reranker, with one label, can be converted
         changes |= {"id2label": {0: "score"}, "label2id": {"score": 0}}
+    if name.endswith("Model") and not name.endswith("HeadModel"):  # it is saved without a head
+        changes |= {"tie_word_embeddings": True}
+    if name == "Gemma3TextModel":  # the converter takes it for EmbeddingGemma
+        changes |= {"use_bidirectional_attention": True}
     config = kind(**_updated(_settings(kind, _tokenizer(kind.model_type)(folder)), changes))
     with torch.device("meta"):
         if (count := builder(config).num_parameters()) > MOST_WEIGHTS:

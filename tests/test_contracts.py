@@ -37,6 +37,7 @@ from ggufmake.llama import (
 from ggufmake.llama.build import GGML_LIBRARY, HEADERS, LEAN_FOLDER
 from ggufmake.llama.runtime import transcript
 from ggufmake.llama.tree import PINNED
+from known_families import saved
 
 BASE = "models/gguf/tiny.gguf"
 ABORTING = (
@@ -156,6 +157,7 @@ def test_the_converter_has_and_calls_all_that_we_override(tmp_path):
         ("pieces", partial(families.pieces, files=["tokenizer.json"])),
     ):
         stages.build(families.save(tmp_path / name, tokenizer=tokenizer), sabotage=partial(watch_overrides, log))
+    stages.build(saved(tmp_path, "qwen 3"), sabotage=partial(watch_overrides, log))
     lines = {tuple(line.split()) for line in log.read_text().splitlines()}
     defined, called = ({name for verb, name in lines if verb == wanted} for wanted in ("defined", "called"))
     assert defined == called and len(defined) >= 7

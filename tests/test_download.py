@@ -102,7 +102,7 @@ def test_a_download_that_stays_damaged_is_refused(served, hub):
     ("config", "message"),
     [
         ({"architectures": ["NovelForCausalLM"]}, "NovelForCausalLM"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+        ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
     ],
 )
 def test_a_hopeless_model_is_refused_before_its_weights_are_fetched(served, hub, tiny, tmp_path, config, message):
@@ -155,3 +155,9 @@ def test_an_alias_bomb_in_a_card_is_refused_before_the_weights_are_fetched(serve
     hub.push("lab/tiny", folder)
     assert "more than 100,000 values" in served.refuse(SNAPSHOT)
     assert "model.safetensors" not in hub.downloads()
+
+
+def test_a_timeout_of_years_is_no_limit(served):
+    served.env["HF_HUB_ETAG_TIMEOUT"] = str(10**9)
+    served.make("models/hf/tiny.snapshot.json")
+    assert "model.safetensors" in served.json("models/hf/tiny.snapshot.json")["sha256"]

@@ -4,11 +4,11 @@ import importlib
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 import families
 import stages
+from ggufmake.hub.repository import snapshot_download
 from ggufmake.llama import converter
 from ggufmake.llama.tree import PINNED
 
@@ -66,3 +66,9 @@ def no_permutation():
 @pytest.mark.parametrize("fault", [wrong_rope_base, no_permutation])
 def test_the_logit_check_catches(fault, smol):
     assert "logits differ from transformers'" in stages.refusal(smol, sabotage=fault)
+
+
+def test_flan_t5_translates(tmp_path):
+    built = stages.build(fetched("google/flan-t5-small", tmp_path))
+    reply = built.smoke({"text": "Translate English to German: The house is small."})["replies"][0]
+    assert "Haus" in reply["text"] and reply["stopped"]

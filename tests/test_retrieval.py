@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
 import gguf_variants
 import stages
 from ggufmake.console import Progress
 from ggufmake.errors import UserError
+from ggufmake.hub.repository import snapshot_download
 from ggufmake.llama import converter_settings
 from ggufmake.llama.retrieval import Retriever
 from ggufmake.stages.evaluate import passages, reference, retrieval, score
 from ggufmake.text import searches
-from test_serving import serving
+from serving import serving
 from workfolder import WorkFolder
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"

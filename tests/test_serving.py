@@ -4,11 +4,13 @@ import re
 import select
 import socket
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import openai
 import psutil
 import pytest
+
+from serving import serving
 
 FILE = "models/gguf/tiny-q4_k_m.gguf"
 QUESTION = [{"role": "user", "content": "Hello"}]
@@ -17,28 +19,6 @@ PATIENCE = 900  # seconds before a hang is a failure
 
 def listening(process):
     return {tuple(link.laddr) for link in process.net_connections() if link.status == psutil.CONN_LISTEN}
-
-
-@contextmanager
-def serving(work, *arguments):
-    process, output = work.start("serve", "--port", "0", *arguments), ""
-    try:
-        while not (found := re.search(r"Serving .* at (\S+)", output)):
-            line = process.stdout.readline()
-            assert line, output
-            output += line
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        client = openai.OpenAI(base_url=found[1], api_key="unused", max_retries=0, http_client=direct)
-        while True:
-            assert process.poll() is None, process.stdout.read()
-            with suppress(openai.APIConnectionError, openai.InternalServerError):
-                client.get(f"{found[1].removesuffix('/v1')}/health", cast_to=object)
-                break
-            time.sleep(0.1)
-        yield client, psutil.Process(process.pid)
-    finally:
-        process.kill()
-        process.communicate()
 
 
 def test_serve_builds_a_missing_file_and_answers_the_openai_client(built):

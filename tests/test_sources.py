@@ -232,7 +232,7 @@ def test_an_adapter_alone_is_refused_with_its_base_model(tmp_path):
     [
         ({"architectures": ["LlamaForTeleportation"]}, "LlamaForTeleportation"),
         ({"architectures": None, "model_type": "teleporter"}, "teleporter"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+        ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({"architectures": ["BertForSequenceClassification"]}, "is a classifier"),
     ],
     ids=str,

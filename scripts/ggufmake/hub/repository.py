@@ -5,6 +5,7 @@ import io
 import re
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -28,6 +29,9 @@ LOG_IN = "set HF_TOKEN or run `hf auth login`"
 HASH = re.compile("[0-9a-fA-F]{40}|[0-9a-fA-F]{64}")
 WEIGHTS = re.compile(r"\.(gguf|safetensors|bin)(\.index\.json)?$", re.IGNORECASE)
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n"
+
+# People set it to years, to mean no limit, and httpx2 then overflows as it connects.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 60 * 60)
 
 
 @dataclass(frozen=True)
@@ -227,6 +231,7 @@ def _download(commit: Commit, names: list[str], folder: Path, bypass_cache: bool
             if self.counts:
                 progress.add(n or 0)
 
+    Meter.set_lock(threading.RLock())  # its own is for processes, and starts one more to keep track of it
     snapshot_download(
         commit.source,
         revision=commit.commit,

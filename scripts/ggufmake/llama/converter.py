@@ -15,7 +15,7 @@ import torch
 
 from ggufmake import console
 from ggufmake.errors import UserError
-from ggufmake.llama import converter_overrides, converter_settings
+from ggufmake.llama import config_spellings, converter_overrides, converter_settings
 from ggufmake.llama.converter_overrides import FILE_TYPES, Exchange
 from ggufmake.llama.tree import Tree
 
@@ -77,7 +77,7 @@ class Conversion:
 
     def _plan(self, view: Path, file_type: Any) -> Any:
         base = self._base
-        hparams = converter_settings.in_both_spellings(base.ModelBase.load_hparams(view, is_mistral_format=False))
+        hparams = config_spellings.in_both_spellings(base.ModelBase.load_hparams(view, is_mistral_format=False))
         kind = base.ModelType.MMPROJ if self._of_projector else base.ModelType.TEXT
         architecture = base.get_model_architecture(hparams, kind)
         family = importlib.import_module("conversion").get_model_class(architecture, self._of_projector)
@@ -85,11 +85,15 @@ class Conversion:
 
         def instance(family: Any) -> Any:
             ours = converter_overrides.specialised(family, self._gguf, self._exchange)
-            return ours(view, file_type, view / "unused.gguf", hparams=copy.deepcopy(hparams), model_name=self._name)
+            options: dict[str, object] = {"hparams": copy.deepcopy(hparams), "model_name": self._name}
+            options |= {"sentence_transformers_dense_modules": True} if self._exchange.has_dense_layers else {}
+            return ours(view, file_type, view / "unused.gguf", **options)
 
         model = instance(family)
         if inner := getattr(model, "impl", None):  # some classes only choose another, which then does the work
             model = instance(type(inner))
+        if self._of_projector:
+            config_spellings.complete_preprocessor(model.preprocessor_config)
         model.prepare_tensors()
         model.prepare_metadata(vocab_only=False)
         if not self._of_projector:

@@ -28,6 +28,7 @@ class Exchange:
     vocabulary: TokenList
     is_expendable: Callable[[str], bool]
     answers_yes_or_no: bool = False
+    has_dense_layers: bool = False
     stored: dict[str, torch.Tensor] = field(default_factory=dict)
     untouched: dict[str, torch.Tensor] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
@@ -126,9 +127,9 @@ def specialised(family: Any, gguf: Any, exchange: Exchange) -> Any:
 
         def _set_vocab_llama_hf(self) -> None:
             # The converter's own gives every token the same score, which loses the order of the merges.
-            if not vocabulary.is_sentencepiece:
+            if not (vocabulary.is_sentencepiece or vocabulary.is_unigram):
                 raise FileNotFoundError("not a SentencePiece vocabulary")
-            self.gguf_writer.add_tokenizer_model("llama")
+            self.gguf_writer.add_tokenizer_model("t5" if vocabulary.is_unigram else "llama")
             self.gguf_writer.add_tokenizer_pre("default")
             gguf.SpecialVocab(self.dir_model, n_vocab=len(vocabulary.tokens)).add_to_gguf(self.gguf_writer)
 
@@ -136,7 +137,7 @@ def specialised(family: Any, gguf: Any, exchange: Exchange) -> Any:
             try:
                 super().set_vocab()
             except Exception:
-                if not (vocabulary.is_byte_level or vocabulary.is_sentencepiece):
+                if not (vocabulary.is_byte_level or vocabulary.is_sentencepiece or vocabulary.is_unigram):
                     raise
                 logging.exception("this family's own vocabulary code failed, so the general one is used")
                 self._set_vocab_gpt2() if vocabulary.is_byte_level else self._set_vocab_llama_hf()

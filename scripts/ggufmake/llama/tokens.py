@@ -25,6 +25,7 @@ class TokenList(Protocol):
     tokenizer: Tokenizer
     is_byte_level: bool
     is_sentencepiece: bool
+    is_unigram: bool
 
     @property
     def types(self) -> list[int]: ...

@@ -12,7 +12,8 @@ SMALL_FILES = re.compile(
     rf"README\.md|{LICENCE_FILES.pattern}|(adapter_|generation_|tokenizer_|embedding_|hf_quant_)?config\.json"
     r"|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|modules|tekken)\.json|(merges|vocab)\.txt"
     r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(chat_template|additional_chat_templates/[\w-]+)\.jinja"
-    r"|\d+_Pooling/config\.json|(model\.safetensors|pytorch_model\.bin)\.index\.json"
+    r"|\d+_(Pooling|Dense)/config\.json|\d+_Dense/model\.safetensors"
+    r"|(model\.safetensors|pytorch_model\.bin)\.index\.json"
 )
 # Only a source that is to have a projector lists these in its snapshot.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -20,7 +21,7 @@ SHARD = re.compile(r"(model|pytorch_model)-\d+-of-(\d+)\.(safetensors|bin)")
 
 
 def list_folder(folder: Path) -> list[str]:
-    inner = [*folder.glob("*_Pooling/*"), *folder.glob("additional_chat_templates/*")]
+    inner = [*folder.glob("*_Pooling/*"), *folder.glob("*_Dense/*"), *folder.glob("additional_chat_templates/*")]
     return sorted(str(path.relative_to(folder)) for path in (*folder.iterdir(), *inner) if path.is_file())
 
 
@@ -29,7 +30,7 @@ def small_files(names: Iterable[str]) -> list[str]:
 
 
 def is_weights(name: str) -> bool:
-    return name.endswith((".safetensors", ".bin")) and name != "training_args.bin"
+    return name.endswith((".safetensors", ".bin")) and name != "training_args.bin" and "_Dense/" not in name
 
 
 def is_gguf(name: str) -> bool:

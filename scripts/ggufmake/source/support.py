@@ -13,7 +13,7 @@ from ggufmake import console, files
 from ggufmake.errors import UserError, near
 from ggufmake.llama import abilities, converter_settings
 from ggufmake.llama.tree import ANOTHER_TREE, Tree
-from ggufmake.source import card, own_code, prequantized, selection
+from ggufmake.source import card, own_code, prequantized, selection, sentence_modules
 from ggufmake.source.snapshot import read_object
 
 NO_REFERENCE = (
@@ -148,7 +148,7 @@ def check(tree: Tree, source: str, folder: Path, names: Collection[str]) -> None
             "Put a tokenizer.json beside the weights. transformers' convert_tiktoken_to_fast writes one.",
         )
     if "modules.json" in names:
-        _check_sentence_modules(source, folder, names)
+        sentence_modules.check(source, declared[0], folder, names)
 
 
 def adapter_weights(source: str, folder: Path, names: Collection[str]) -> list[str]:
@@ -165,28 +165,3 @@ def adapter_weights(source: str, folder: Path, names: Collection[str]) -> list[s
     if unsupported:
         raise UserError(f"{source} is not a plain LoRA: its adapter_config.json has {unsupported[0]}.", MERGE_WITH_PEFT)
     return selection.adapter_files(source, names)
-
-
-def _check_sentence_modules(source: str, folder: Path, names: Collection[str]) -> None:
-    for module in files.read_json(folder / "modules.json"):
-        kind = module["type"].rpartition(".")[2]
-        if kind not in ("Transformer", "Pooling", "Normalize"):
-            raise UserError(
-                f"{source}'s modules.json has a {kind} layer. A GGUF without it would give other embeddings.",
-                "Choose a model that has only pooling and normalisation after its transformer.",
-            )
-        if kind == "Pooling":
-            _check_pooling(source, folder, f"{module['path']}/config.json", names)
-
-
-def _check_pooling(source: str, folder: Path, name: str, names: Collection[str]) -> None:
-    if name not in selection.small_files(names):
-        raise UserError(f"{source} lacks {name}, which modules.json names.", "Fetch it.")
-    settings = read_object(folder / name)
-    modes = [key.removeprefix("pooling_mode_") for key, on in settings.items() if "pooling_mode_" in key and on]
-    modes = modes or [str(settings.get("pooling_mode"))]
-    if len(modes) > 1 or modes[0] not in ("mean", "mean_tokens", "cls", "cls_token", "lasttoken"):
-        raise UserError(
-            f"{source}'s {name} pools by {' and '.join(map(str, modes))}, which llama.cpp cannot.",
-            "Choose a model that pools by the mean, the first token or the last.",
-        )

@@ -12,14 +12,15 @@ lazy from transformers.core_model_loading import revert_weight_conversion
 
 from ggufmake.errors import UserError
 from ggufmake.llama.tree import Tree
-from ggufmake.source import experts, support
+from ggufmake.source import experts, sentence_modules, support
 from ggufmake.source.senses import TOWER_TENSOR
-from ggufmake.source.weights import EMBEDDING, HEAD, main_type
+from ggufmake.source.weights import EMBEDDING, HEAD, main_type, read
 
 # The weights settle these when config.json disagrees: no other value could run them.
 SETTLED_BY_SHAPES = ("intermediate_size", "num_key_value_heads", "moe_intermediate_size")
 UNUSED_BY_LLAMA_CPP = re.compile(rf"pooler\.|^cls\.|{TOWER_TENSOR.pattern}")
 LAYER = re.compile(r"\b(?:layers?|h)\.(\d+)\.")
+FUSED_EXPERTS = re.compile(r"experts\.(gate_up|down)_proj$")
 DISAGREE = "Use the config.json that belongs to these weights, or fetch the model again."
 
 
@@ -41,6 +42,7 @@ class TorchModel:
         self.model: PreTrainedModel = None
         self.corrections: list[str] = []
         self.ignored: list[str] = []
+        self.dense_layers = [read(path)["linear.weight"] for path in sentence_modules.dense_files(view)]
         self.missing: list[str] = []
         self.stored_names: dict[str, str] = {}
         self.unavailable = ""
@@ -55,6 +57,8 @@ class TorchModel:
         for role in ("bos", "eos", "pad"):  # -1 and ids past the end crash transformers or the converter
             if isinstance(number := self._text.get(f"{role}_token_id"), int) and not 0 <= number < rows:
                 self._text[f"{role}_token_id"] = None
+        if self._config.get("is_encoder_decoder"):
+            self._config.setdefault("decoder_start_token_id", self._config.get("pad_token_id"))
         self._correct("vocab_size", rows)
         try:
             self._load(embeds=(view / "modules.json").exists())
@@ -156,6 +160,10 @@ class TorchModel:
             as_saved = revert_weight_conversion(model, dict(self._weights))
             self._weights.clear()
             self._weights.update(as_saved)
+        if fused and model.config.model_type == "qwen3_vl_moe":  # as released, they go by input and then output
+            for name in filter(FUSED_EXPERTS.search, self._weights):
+                if name in held and held[name].shape == self._weights[name].shape != held[name].mT.shape:
+                    self._weights[name] = self._weights[name].transpose(1, 2)
 
     def _complete_tied_weights(self, model: Any) -> None:
         """A checkpoint may keep either one of a tied pair. llama.cpp needs the embedding, and for GPT-NeoX both."""
@@ -181,6 +189,8 @@ class TorchModel:
 
     def is_expendable(self, name: str) -> bool:
         """Whether a tensor that llama.cpp has no place for can be left out: it is a buffer, or another task's head."""
+        if name == "decoder.bias":  # of a masked language model's head
+            return self.model is not None and not self.model.can_generate()
         if name not in self.ignored or re.search("scale|zero", name):
             return False
         in_trunk = name.startswith(f"{self.model.base_model_prefix}.") or LAYER.search(name)

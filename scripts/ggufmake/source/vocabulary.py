@@ -34,6 +34,7 @@ class Vocabulary:
 
         model = self.definition["model"]
         self.is_byte_level = model["type"] == "BPE" and "ByteLevel" in json.dumps(self.definition["pre_tokenizer"])
+        self.is_unigram = model["type"] == "Unigram"
         self.is_sentencepiece = model["type"] == "BPE" and not self.is_byte_level and "▁" in self.ids
 
     @cached_property
@@ -45,7 +46,7 @@ class Vocabulary:
     def types(self) -> list[int]:
         model = self.definition["model"]
         unknown = self.tokens[model["unk_id"]] if model.get("unk_id") is not None else model.get("unk_token")
-        pieces = self.is_sentencepiece or model["type"] == "Unigram"
+        pieces = self.is_sentencepiece or self.is_unigram
 
         def type_of(number: int, token: str) -> int:
             if token not in self.known:
@@ -63,7 +64,7 @@ class Vocabulary:
 
     def scores(self) -> list[float]:
         """llama.cpp's SentencePiece joins the pair whose result scores highest, so an earlier merge scores higher."""
-        if self.definition["model"]["type"] == "Unigram":
+        if self.is_unigram:
             given = dict(self.definition["model"]["vocab"])
             return [float(given.get(token, 0)) for token in self.tokens]
         merges = self.definition["model"]["merges"]

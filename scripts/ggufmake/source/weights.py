@@ -15,8 +15,10 @@ lazy import torch
 from ggufmake.errors import UserError
 from ggufmake.source.snapshot import Snapshot
 
-EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?|^shared)\.weight$")
-HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
+EMBEDDING = re.compile(
+    r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?|^shared|llm\.embed)\.weight$"
+)
+HEAD = re.compile(r"(^|\.)(lm_head|embed_out|unembed)\.weight$")
 # What torch.compile, DDP, FSDP and gradient checkpointing leave in the names.
 WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 

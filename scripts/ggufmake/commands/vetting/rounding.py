@@ -35,6 +35,14 @@ def _row_sums(
         return np.concatenate(list(pool.map(of_slab, tensor.slabs())), axis=1)
 
 
+def _misplaced(vector: NDArray[np.float32], exact: torch.Tensor) -> int | None:
+    """A vector is exact, or is rounded throughout. So a few values that stand out among exact ones are wrong."""
+    wanted = exact.float().numpy().ravel()
+    wrong = np.flatnonzero(np.abs(vector.ravel() - wanted) > 1e-4 * np.maximum(np.abs(wanted), np.abs(wanted).mean()))
+    is_exact_elsewhere = np.count_nonzero(vector.ravel() != wanted) == len(wrong) <= len(wanted) // 4
+    return int(wrong[0]) if len(wrong) and is_exact_elsewhere else None
+
+
 def fault(tensor: TensorEntry, data: NDArray[np.uint8], exact: torch.Tensor, ggml: Ggml, threads: int) -> str | None:
     """`exact` has one row for each of the tensor's."""
     energy, squares, products = _row_sums(tensor, data, exact, ggml, threads)
@@ -49,6 +57,8 @@ def fault(tensor: TensorEntry, data: NDArray[np.uint8], exact: torch.Tensor, ggm
     noise = max(0, error**2 - gain**2) ** 0.5
     if abs(gain) > 0.004 + 0.1 * noise + 2 * noise**2:
         return f"is the source's times {1 + gain:.3f}"
+    if tensor.type == "f32" and len(energy) == 1 and (place := _misplaced(data.view(np.float32), exact)) is not None:
+        return f"is not the source's at position {place}"
     rows = np.sqrt(squares / np.maximum(energy, total / len(energy)))
     if rows.max() > min(ROW_MARGIN * max(usual, error), MOST_ROW_ERROR):
         return f"is {rows.max():.0%} off the source's in row {rows.argmax()}"

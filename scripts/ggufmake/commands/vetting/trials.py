@@ -15,6 +15,7 @@ from ggufmake.errors import UserError
 from ggufmake.llama import isolation, whole_gguf
 from ggufmake.llama.build import Build
 from ggufmake.llama.ggml import Ggml
+from ggufmake.llama.gguf_file import LONG_ROPE
 from ggufmake.llama.runtime import Model, finite
 from ggufmake.manifest import Check
 from ggufmake.stages.convert.checks import logits, positions, probes, suite
@@ -94,7 +95,10 @@ class Trials:
                         found.append(
                             positions.Probe(self._expected).in_llama_cpp(self._build, file, model.architecture)
                         )
-            return hashlib.sha256(b"".join(values.tobytes() for values in found)).hexdigest()
+                # It decides at which context size the long rope sets in, and the far probe overrides it.
+                switch = model.metadata(f"{model.architecture}.rope.scaling.original_context_length")
+            digest = hashlib.sha256(b"".join(values.tobytes() for values in found)).hexdigest()
+            return f"{digest} {switch}" if LONG_ROPE in tried else digest
 
         with suppress(UserError):
             return self._apart(outputs)

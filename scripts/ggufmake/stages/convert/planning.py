@@ -62,12 +62,19 @@ def plan(
     loaded = loading.load(build.tree, source, merged, name, len(vocabulary.tokens), scratch)
     if not source.has("tokenizer.json"):  # the converter's reading of the older files loses merges
         shutil.copyfile(vocabulary.tokenizer_file, loaded.view / "tokenizer.json")
-    exchange = Exchange(loaded.weights, vocabulary, loaded.torch_model.is_expendable, _answers_yes_or_no(source))
+    exchange = Exchange(
+        head.with_output_scale(loaded.weights, loaded.torch_model),
+        vocabulary,
+        loaded.torch_model.is_expendable,
+        answers_yes_or_no=_answers_yes_or_no(source),
+        has_dense_layers=bool(loaded.torch_model.dense_layers),
+    )
     conversion = Conversion(build.tree, loaded.view, exchange, weights.main_type(loaded.weights))
 
     family = abilities.family(build.tree, architecture := conversion.architecture)
     attention.settle_windows(conversion, family, loaded.torch_model)
     lost_rope = attention.settle_rope(conversion, family, loaded.torch_model)
+    attention.settle_rope_sections(conversion, loaded.torch_model)
     routing.settle(conversion, family)
     head.settle(conversion, family, loaded.weights)
     if not settings.get("anonymous"):

@@ -38,6 +38,12 @@ def _rounded_otherwise(medium: NDArray[Any]) -> NDArray[Any]:
     return medium ^ (np.random.default_rng(0).random(medium.shape) < 0.25)
 
 
+def _without_separators(rows: Values) -> Values:
+    """Some projectors put a token's embedding between a picture's rows, where transformers puts the token itself."""
+    _, kinds, counts = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
+    return rows[counts[kinds] == 1]
+
+
 def _compare(model: MultimodalModel, source: TowerReference, medium: NDArray[Any]) -> tuple[Agreement | str, int]:
     """How well the two agree, or why they cannot be compared, and the width of an embedding."""
     count = model.count_tiles(medium)
@@ -46,6 +52,8 @@ def _compare(model: MultimodalModel, source: TowerReference, medium: NDArray[Any
     actual = model.embed(medium, width := expected.shape[1], tiles or range(count))
     if medium.ndim == 1:  # either may go on with silence, to the end of a fixed stretch
         actual, expected = actual[: len(expected)], expected[: len(actual)]
+    if len(actual) > len(expected):
+        actual = _without_separators(actual)
     if len(actual) != len(expected):
         return f"{len(actual)} tokens, where transformers makes {len(expected)}", width
     measured, tolerance = difference(actual, expected), LEAST_TOLERANCE
@@ -59,9 +67,11 @@ def _compare(model: MultimodalModel, source: TowerReference, medium: NDArray[Any
 
 def check(model: MultimodalModel, source: TowerReference, sense: str) -> Check:
     """A fault in the file spoils every sample. If only some differ, llama.cpp resizes or cuts those otherwise."""
-    media, agreed, differing = samples.for_checking(sense, model.sample_rate), [], []
+    media, agreed, differing = samples.for_checking(sense, model.sample_rate), list[Agreement](), []
     progress = console.Progress(f"Checking the {sense} part", len(media))
-    for description, medium in media.items():
+    for description, medium in (media | samples.in_reserve(sense)).items():
+        if agreed and description not in media:
+            break
         found, width = _compare(model, source, medium)
         print(f"{description}: {found}")
         if isinstance(found, str):

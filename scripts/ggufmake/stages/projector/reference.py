@@ -1,7 +1,7 @@
 """The embeddings that transformers makes of a picture or a sound."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +37,14 @@ class TowerReference:
     def __init__(self, reference: Reference, view: Path, sense: str) -> None:
         self._reference, self._preprocessor, model = reference, _preprocessor(view, sense), reference.model
         owner = next((each for each in (model.base_model, model) if hasattr(each, METHODS[sense])), None)
-        if owner is None:
+        self._embed: Callable[..., Any]
+        if owner is not None:
+            self._embed = getattr(owner, METHODS[sense])
+        elif sense == "audio" and hasattr(parts := model.base_model, "audio_tower"):
+            self._embed = lambda input_features: parts.multi_modal_projector(parts.audio_tower(input_features)[0])
+        else:
             raise NoReference(f"transformers cannot run its {sense} part alone")
-        self._embed = getattr(owner, METHODS[sense])
+        self._sense = sense
 
     def _inputs(self, medium: NDArray[Any]) -> dict[str, Any]:
         options = {"sampling_rate": self._preprocessor.sampling_rate} if medium.ndim == 1 else {}
@@ -58,7 +63,10 @@ class TowerReference:
     def embed(self, medium: NDArray[Any], tiles: Sequence[int] | None, rounded: bool = False) -> NDArray[np.float32]:
         """A row for each token. What some families add to further layers comes after it, as in llama.cpp."""
         inputs = {name: value[:, tiles] if tiles else value for name, value in self._inputs(medium).items()}
-        with self._reference.computing(rounded):
-            output = self._embed(**inputs)
+        try:
+            with self._reference.computing(rounded):
+                output = self._embed(**inputs)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise NoReference(f"transformers fails on its {self._sense} part ({str(error)[:200]})") from None
         features = [getattr(output, "pooler_output", output), *(getattr(output, "deepstack_features", None) or ())]
         return torch.cat(list(map(_rows, features)), dim=1).float().numpy()

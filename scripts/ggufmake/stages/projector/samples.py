@@ -1,5 +1,6 @@
 """Pictures and sounds that we generate, to check a projector and to try it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,10 @@ from numpy.typing import NDArray
 
 # Width and height: a square, a wide one that is large, and a tall one that is small.
 PICTURE_SIZES = ((448, 448), (1024, 512), (224, 336))
-SOUND_SECONDS = (2.0, 7.5)
+# Some families resize nearly every picture otherwise than llama.cpp does. Neither side resizes one of these.
+NATIVE_SIZES = ((768, 768), (336, 336))
+# The second fills the stretch that most audio encoders take, so that none of it is padding.
+SOUND_SECONDS = (2, 30)
 SKY, GRASS, SUN = (110, 170, 240), (50, 150, 60), (250, 210, 30)
 
 
@@ -36,8 +40,16 @@ def sound(seconds: float, rate: int) -> NDArray[np.float32]:
     return (0.1 * tone + np.random.default_rng(0).normal(0, 0.02, len(time))).astype(np.float32)
 
 
+def _pictures(sizes: Iterable[tuple[int, int]]) -> dict[str, NDArray[Any]]:
+    return {f"a picture of {width} by {height}": picture(width, height) for width, height in sizes}
+
+
 def for_checking(sense: str, rate: int) -> dict[str, NDArray[Any]]:
     """By their descriptions."""
     if sense == "audio":
         return {f"a sound of {seconds} s": sound(seconds, rate) for seconds in SOUND_SECONDS}
-    return {f"a picture of {width} by {height}": picture(width, height) for width, height in PICTURE_SIZES}
+    return _pictures(PICTURE_SIZES)
+
+
+def in_reserve(sense: str) -> dict[str, NDArray[Any]]:
+    return _pictures(NATIVE_SIZES if sense == "vision" else ())

@@ -64,7 +64,12 @@ class Reference:
         def forward() -> torch.Tensor:
             ids, model = torch.tensor([tokens]), self.model
             if embeds:
-                return model.base_model(ids).last_hidden_state
+                states = model.base_model(ids).last_hidden_state
+                for matrix in self.source.dense_layers:  # they are linear, so it is all one that pooling comes first
+                    states = states @ matrix.float().T
+                return states
+            if model.config.is_encoder_decoder and model.get_output_embeddings() is None:
+                raise NoReference("it was saved without its head")
             if model.config.is_encoder_decoder:
                 return model(ids, labels=ids, use_cache=False).logits
             if model.get_output_embeddings() is None:  # saved without its head, which llama.cpp takes to be tied
@@ -98,7 +103,10 @@ def _temperature_by_position(model: Any, positions: list[int]) -> Iterator[None]
 
 @contextmanager
 def _rounding(model: Any, wanted: bool) -> Iterator[None]:
-    """Rounds each matrix's input to the matrix's own type, as llama.cpp does."""
+    """Rounds each matrix's input to the matrix's own type, as llama.cpp does.
+
+    It rounds to float16 even in a float32 model, as when it looks up GELU in a table.
+    """
 
     def hook(dtype: torch.dtype, _: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
         is_values = inputs and isinstance(inputs[0], torch.Tensor) and inputs[0].is_floating_point()
@@ -107,7 +115,8 @@ def _rounding(model: Any, wanted: bool) -> Iterator[None]:
     with ExitStack() as hooks:
         for module in model.modules() if wanted else ():
             if types := [each.dtype for each in module.parameters(recurse=False) if each.ndim > 1]:
-                hooks.enter_context(module.register_forward_pre_hook(partial(hook, types[0])))
+                narrow = torch.float16 if types[0].itemsize > 2 else types[0]
+                hooks.enter_context(module.register_forward_pre_hook(partial(hook, narrow)))
         yield
 
 

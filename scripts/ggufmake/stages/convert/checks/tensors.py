@@ -8,7 +8,7 @@ from ggufmake.source.weights import is_finite, own_head
 
 
 def require_finite(weights: dict[str, torch.Tensor], gguf_name: str, values: torch.Tensor) -> None:
-    if is_finite(values):
+    if is_finite(values) or (gguf_name.endswith(("put_min", "put_max")) and not values.isnan().any()):  # of clipping
         return
     name = next((name for name, tensor in weights.items() if not is_finite(tensor)), None)
     cause = f"The tensor {name} ({gguf_name} in the GGUF)" if name else f"Once converted, the tensor {gguf_name}"

@@ -27,6 +27,13 @@ def settle_windows(conversion: Conversion, family: Family, source: TorchModel) -
         conversion.set(key, wanted)
 
 
+def settle_rope_sections(conversion: Conversion, source: TorchModel) -> None:
+    """A vision model turns some frequencies by a picture's rows, and some by its columns. Its class has a default."""
+    key, sections = f"{conversion.architecture}.rope.dimension_sections", getattr(source.rotary, "mrope_section", None)
+    if sections and not conversion.get(key):
+        conversion.set(key, [*sections, 0][:4])
+
+
 def settle_rope(conversion: Conversion, family: Family, source: TorchModel) -> LostRope | None:
     """Any fixed rope is a factor on each frequency and one on the attention, which some families can take as such.
 
