@@ -44,7 +44,7 @@ class Comparison:
 
     def _key(self, ids: list[int]) -> list[int]:
         """To a Unigram, the same pieces in another order are a tie, which only the rounding of a sum breaks."""
-        return sorted(ids) if self.vocabulary.definition["model"]["type"] == "Unigram" else ids
+        return sorted(ids) if self.vocabulary.is_unigram else ids
 
     def wrong_probes(self, model: Model) -> Iterator[str]:
         return (text for text in self.probes if self.differs(model, text))

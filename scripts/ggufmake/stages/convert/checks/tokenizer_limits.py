@@ -71,6 +71,14 @@ def _with_marks_composed(definition: Definition) -> Definition:
     return _normalized_by(definition, [*normalizers[: places[0]], {"type": "NFC"}, *normalizers[places[0] :]])
 
 
+def _with_ends_stripped(definition: Definition) -> Definition:
+    """llama.cpp has one switch for joining runs of spaces and for dropping those at the ends."""
+    normalizers = steps(definition["normalizer"])
+    if definition["model"]["type"] != "Unigram" or not any(step.get("pattern") == {"Regex": " {2,}"} for step in normalizers):
+        return definition
+    return _normalized_by(definition, [*normalizers, {"type": "Replace", "pattern": {"Regex": r"\A +| +\z"}, "content": ""}])
+
+
 def applying_to(vocabulary: Vocabulary) -> dict[str, Callable[[Definition], Definition]]:
     limits = {
         "llama.cpp does not apply the tokenizer's NFC normalisation: normalise text first": _without_nfc,
@@ -79,8 +87,9 @@ def applying_to(vocabulary: Vocabulary) -> dict[str, Callable[[Definition], Defi
         "llama.cpp joins kana and jamo to their marks, as SentencePiece does and tokenizers does not": (
             _with_marks_composed
         ),
+        "llama.cpp drops the spaces at a text's ends, as SentencePiece does": _with_ends_stripped,
     }
-    if vocabulary.is_sentencepiece or vocabulary.definition["model"]["type"] == "Unigram":
+    if vocabulary.is_sentencepiece or vocabulary.is_unigram:
         space = "llama.cpp's SentencePiece adds a space at the start of every text and after every special token"
         limits[space] = _with_space_before_every_run
     return {limit: edit for limit, edit in limits.items() if edit(vocabulary.definition) != vocabulary.definition}
