@@ -24,6 +24,7 @@ from ggufmake.llama import (
     cmake,
     converter,
     converter_overrides,
+    converter_settings,
     ggml_tables,
     gguf_metadata,
     gpu,
@@ -94,6 +95,7 @@ def test_every_pattern_finds_something_in_what_it_reads(build, _converted, tmp_p
         abilities.ROPE_TENSOR: PINNED.read("src/models/llama.cpp"),
         abilities.LONG_ROPE_TENSOR: PINNED.read("src/models/llama.cpp"),
         abilities.WINDOW_PATTERN: PINNED.read("src/models/gemma2.cpp"),
+        abilities.NEEDED_GATING: PINNED.read("src/models/deepseek32.cpp"),
         headers.SYSTEM_HEADER: PINNED.read("include/llama.h"),
         gpu.SWITCH: "-D"
         + re.search(r"GGML_CUDA:BOOL=\w+", (build.folder / LEAN_FOLDER / "CMakeCache.txt").read_text())[0],
@@ -112,7 +114,7 @@ def test_every_pattern_finds_something_in_what_it_reads(build, _converted, tmp_p
     }
     modules = (importlib.import_module(each.name) for each in pkgutil.iter_modules(llama.__path__, "ggufmake.llama."))
     patterns = {value for module in modules for value in vars(module).values() if isinstance(value, re.Pattern)}
-    assert patterns - {cmake.NINJA_STEP} == texts.keys()
+    assert patterns - {cmake.NINJA_STEP, converter_settings.FLATTENED_TOWER} == texts.keys()
     assert [pattern for pattern, text in texts.items() if not pattern.search(text)] == []
     assert quantizer.BUFFER_OPTION in printed(build.quantizer(), "--help")
 
@@ -139,7 +141,7 @@ def watch_overrides(log):
     def specialised(family, gguf, exchange):
         ours = stock(family, gguf, exchange)
         for name, method in list(vars(ours).items()):
-            if inspect.isfunction(method):
+            if inspect.isfunction(method) and not name.startswith("__"):
                 assert callable(getattr(family, name))
                 note(f"defined {name}")
                 setattr(ours, name, noting(name, method))

@@ -175,6 +175,11 @@ def test_a_stray_parameter_inside_a_layer_is_refused_by_name(name, source):
     assert name in stages.refusal(source)
 
 
+def test_the_format_before_pytorch_1_6_gets_its_own_remedy(source):
+    as_pickle(source, _use_new_zipfile_serialization=False)
+    assert "PyTorch 1.5" in stages.refusal(source)
+
+
 def test_leftover_files_change_nothing(tidy, source):
     for name in ("pytorch_model.bin", "optimizer.pt", "training_args.bin", "consolidated.safetensors", "old.gguf"):
         (source / name).write_bytes(b"not what its name says")
@@ -190,7 +195,6 @@ def test_leftover_files_change_nothing(tidy, source):
     "store",
     [
         as_pickle,
-        partial(as_pickle, _use_new_zipfile_serialization=False),
         partial(as_pickle, wrap=lambda weights: {"state_dict": weights, "epoch": 3}),
         as_shards,
     ],

@@ -296,6 +296,8 @@ def test_a_rule_that_a_user_adds_runs_as_snakemake_would_run_it(built, code):
             f'rule mine:\n    input: "{SUMMARY}"\n    output: "copy.txt"\n    shell: "cp {{input}} {{output}}"\n'
         )
     assert built.ran("copy.txt") == {"mine"} and built.ran("copy.txt") == set()
+    (built / "models/gguf/tiny.gguf").unlink()
+    assert built.ran("copy.txt") == set()
     built.configure_model(prompts=["Something else"])
     assert built.ran("copy.txt") == {"smoke", "summarize_model", "mine"}
     assert "Something else" in (built / "copy.txt").read_text()

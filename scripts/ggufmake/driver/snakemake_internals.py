@@ -315,8 +315,12 @@ class Workflow:
         @_override(DAG, "update_needrun")
         async def plan(original: Any, dag: Any, **options: Any) -> None:
             if any(not _is_ours(job) and not job.is_norun for job in dag.jobs):
+                # If it thought that one of ours had to run, it would not look at the jobs after it.
+                allowed = dag.rules_allowed_for_needrun or {job.rule.name for job in dag.jobs}
+                dag.rules_allowed_for_needrun = {*allowed} - _our_names.keys()
                 await original(dag, **options)
                 self._others = {job for job in dag.needrun_jobs() if not _is_ours(job) and not dag.reason(job).derived}
+                dag._needrun &= self._others  # the rest follow from ours, of which Snakemake is no judge
             with ending_the_run():
                 self.freshness = self._judge(dag)
             self._schedule(dag, self.freshness)

@@ -2,7 +2,6 @@
 
 import pickle
 import re
-import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,12 +35,23 @@ def _reading(path: Path) -> Iterator[None]:
         raise UserError(f"{path} is damaged or cut short ({error}).", "Fetch it again.") from None
 
 
+def _is_before_zip(path: Path) -> bool:
+    """Such a file begins with torch's own number, as a pickle."""
+    with path.open("rb") as file:
+        return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in file.read(32)
+
+
 def read(path: Path) -> dict[str, Any]:
+    if path.suffix != ".safetensors" and _is_before_zip(path):
+        raise UserError(
+            f"{path} is in the format of PyTorch 1.5 and earlier, which torch can no longer read without running it.",
+            "Use a copy in safetensors. If you trust it, torch.load it with weights_only=False, and torch.save it.",
+        )
     with _reading(path):
         if path.suffix == ".safetensors":
             file = safe_open(path, "pt")
             return {name: file.get_tensor(name) for name in sorted(file.keys())}
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         # A trainer's checkpoint keeps the weights one level down.
         content = next((content[key] for key in ("state_dict", "model", "module") if key in content), content)
         return {name: value.detach() for name, value in content.items() if isinstance(value, torch.Tensor)}

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ggufmake import files
 from ggufmake.llama import abilities
 from ggufmake.llama.build import Build
 from ggufmake.llama.converter import Conversion
@@ -41,7 +40,7 @@ def reference(source: Snapshot, loaded: LoadedSource, rows: int, settings: Conve
 
 def _answers_yes_or_no(source: Snapshot) -> bool:
     """Qwen3's rerankers are saved as language models. Only their cards and names tell them apart."""
-    text = files.read_text(source.path("README.md")) if source.has("README.md") else ""
+    text = source.path("README.md").read_text("utf-8-sig", errors="replace") if source.has("README.md") else ""
     header = card.header(source.path("README.md")) if text else {}
     names = [source.source if source.commit else "", *re.findall(r"(?m)^# .*", text)[:1], str(header.get("base_model"))]
     return header.get("pipeline_tag") == "text-ranking" or bool(re.search("(?i)qwen3(-vl)?-reranker", " ".join(names)))

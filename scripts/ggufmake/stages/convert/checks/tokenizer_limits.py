@@ -74,9 +74,13 @@ def _with_marks_composed(definition: Definition) -> Definition:
 def _with_ends_stripped(definition: Definition) -> Definition:
     """llama.cpp has one switch for joining runs of spaces and for dropping those at the ends."""
     normalizers = steps(definition["normalizer"])
-    if definition["model"]["type"] != "Unigram" or not any(step.get("pattern") == {"Regex": " {2,}"} for step in normalizers):
+    if definition["model"]["type"] != "Unigram" or not any(
+        step.get("pattern") == {"Regex": " {2,}"} for step in normalizers
+    ):
         return definition
-    return _normalized_by(definition, [*normalizers, {"type": "Replace", "pattern": {"Regex": r"\A +| +\z"}, "content": ""}])
+    return _normalized_by(
+        definition, [*normalizers, {"type": "Replace", "pattern": {"Regex": r"\A +| +\z"}, "content": ""}]
+    )
 
 
 def applying_to(vocabulary: Vocabulary) -> dict[str, Callable[[Definition], Definition]]:
