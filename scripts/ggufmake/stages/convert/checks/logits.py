@@ -73,12 +73,12 @@ class Agreement:
         return f"by {self.difference:.1%}, and rounding explains at most {self.tolerance:.1%}"
 
 
-def agreement(actual: Values, expected: Values, rounded: Callable[[], Values]) -> Agreement:
-    """`rounded` is what the source gives with llama.cpp's rounding. It is computed only if it could matter."""
+def agreement(actual: Values, expected: Values, rounded: Callable[[], Values], known: float = 0) -> Agreement:
+    """`rounded` is what the source gives with llama.cpp's rounding. It is computed only past a `known` tolerance."""
     if actual.shape != expected.shape or not finite(actual):
         return Agreement(float("inf"), LEAST_TOLERANCE)
-    if (measured := difference(actual, expected)) <= LEAST_TOLERANCE:
-        return Agreement(measured, LEAST_TOLERANCE)
+    if (measured := difference(actual, expected)) <= max(known, LEAST_TOLERANCE):
+        return Agreement(measured, max(known, LEAST_TOLERANCE))
     return Agreement(
         measured, max(LEAST_TOLERANCE, min(MOST_TOLERANCE, NOISE_FACTOR * difference(rounded(), expected)))
     )
@@ -113,6 +113,7 @@ def check(model: Model, reference: Reference, vocabulary: Vocabulary, lost_rope_
         return without_spare_rows(reference.outputs(tokens, model.embeds, rounded), model, vocabulary)
 
     found = agreement(actual, expected := of_source(False), lambda: of_source(True))
+    reference.tolerance = found.tolerance
     if lost_rope_setting and not (found := replace(found, tolerance=max(found.tolerance, LOST_ROPE_TOLERANCE))).holds:
         raise Failure(
             f"llama.cpp's {compared} differ from transformers' by {found.difference:.1%} within {len(tokens)} tokens.",

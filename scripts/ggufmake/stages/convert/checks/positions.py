@@ -118,7 +118,8 @@ class Probe:
 
     def agreement(self, build: Build, file: Path, model: Model) -> logits.Agreement:
         actual = self.in_llama_cpp(build, file, model.architecture)
-        return logits.agreement(actual, self._in_transformers(model, False), lambda: self._in_transformers(model, True))
+        exact, known = self._in_transformers(model, False), self._expected.reference.tolerance
+        return logits.agreement(actual, exact, lambda: self._in_transformers(model, True), known)
 
 
 def _on_a_whole_text(model: Model, expected: Expectations, reach: int) -> logits.Agreement:

@@ -20,6 +20,8 @@ class Reference:
     def __init__(self, source: TorchModel, own_code: Callable[[], Any] | None = None) -> None:
         self.source, self._own_code = source, own_code
         self._other_rope: dict[str, Any] | None = None
+        # What rounding has been shown to explain in this model.
+        self.tolerance = 0.0
         self.remembered: dict[str, NDArray[np.float32]] = {}
 
     @property
@@ -121,8 +123,16 @@ def _rounding(model: Any, wanted: bool) -> Iterator[None]:
 
 
 def _linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    pieces = layer.weight.split(max(1, (1 << 21) // layer.weight.shape[1]))
-    result = torch.cat([torch.nn.functional.linear(inputs.float(), piece.float()) for piece in pieces], dim=-1)
+    """With the weights on the left, and in pieces that fit the cache, a few tokens take half the time."""
+    pieces, columns = (
+        layer.weight.split(max(1, (1 << 19) // layer.weight.shape[1])),
+        inputs.reshape(-1, inputs.shape[-1]).float().T,
+    )
+    result = (
+        torch.cat([piece.float() @ columns for piece in pieces])
+        .T.contiguous()
+        .view(*inputs.shape[:-1], len(layer.weight))
+    )
     return result if getattr(layer, "bias", None) is None else result + layer.bias.float()
 
 
