@@ -30,6 +30,7 @@ dependencies:
       - scipy>=1.13
       - sentencepiece>=0.2
       - tabulate>=0.9
+      - timm>=1.0.20
       - tokenizers>=0.23
       - torch==2.16.0
       - torchvision>=0.29.2

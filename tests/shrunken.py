@@ -12,7 +12,7 @@ import families
 import tiny_models
 from shrunken_settings import BEFORE, PREPROCESSORS, SETTINGS, SPECIAL_TOKENS
 
-MOST_WEIGHTS, MOST_LAYERS, HEADS = 80 * 10**6, 4, 4
+MOST_WEIGHTS, MOST_LAYERS, HEADS = 10**8, 4, 4
 WIDTHS = ("hidden_size", "n_embd", "d_model", "embed_dim", "dim")
 HEAD_COUNTS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads")
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth", "encoder_layers")

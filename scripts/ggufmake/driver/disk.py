@@ -48,7 +48,7 @@ LATER_READERS = {"convert_adapter", "sensitivity", "tune"}
 class Care(enum.Enum):
     HIGH = "errs on the high side"
     QUICK = "is near, and writes and compiles nothing"
-    CLOSE = "may fetch config.json, and ask llama-quantize"
+    CLOSE = "may ask llama-quantize"
 
 
 class FileSizes:
@@ -95,7 +95,7 @@ class FileSizes:
     def _shape(self) -> dict[str, Any]:
         """The text model's part of config.json, if that can be had."""
         with suppress(OSError, UserError, KeyError, TypeError):
-            if self._commit and self._care is Care.CLOSE:
+            if self._commit and self._care is not Care.QUICK:
                 repository.fetch(self._commit, ["config.json"], self._folder)
             config = files.read_json(self._folder / "config.json")
             return dict(config | (config.get("text_config") or {}))

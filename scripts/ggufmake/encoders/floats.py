@@ -22,7 +22,8 @@ def level(value: Value, low: int, high: int, wraps: bool = True) -> Value:
     if wraps:
         return clamp(nearest(value), low, high).to(FLOAT)
     # Against a positive limit, floats order as their bits do, and integer units are the less busy ones.
-    return whole(smaller(larger(value, low).view(INT), splat(float(high)).view(INT)).view(FLOAT))
+    # A quarter rounds to zero too, and LLVM would spend two instructions on a maximum with zero itself.
+    return whole(smaller(larger(value, low or 0.25).view(INT), splat(float(high)).view(INT)).view(FLOAT))
 
 
 def signed_byte(value: Value) -> Value:

@@ -105,12 +105,10 @@ def _narrowest(values: torch.Tensor) -> torch.Tensor:
     return narrow if torch.equal((narrow := values.bfloat16()).to(values.dtype), values) else values
 
 
-def decoded(tree: Tree, settings: Settings, stored: Tensors, scratch: Path) -> Tensors:
-    """Each must equal, to the bit, what an independent decoder makes of it. They are mapped from `scratch`."""
-    result = {name: tensor for name, tensor in stored.items() if not NOT_OF_WEIGHTS.search(name)}
-    found = list(_quantized(result))
+def _checked(tree: Tree, settings: Settings, found: list[tuple[str, Format, Tensors]]) -> Iterator[tuple[str, Any]]:
+    """Each must equal, to the bit, what an independent decoder makes of it."""
     progress = console.Progress("Decoding the quantized source", len(found))
-    for number, (name, kind, parts) in enumerate(found):
+    for name, kind, parts in found:
         try:
             values, expected = kind.decode(settings, *parts.values()), _by_another(tree, settings, name, kind, parts)
         except (AssertionError, IndexError, KeyError, NotImplementedError, RuntimeError, ValueError) as error:
@@ -119,10 +117,16 @@ def decoded(tree: Tree, settings: Settings, stored: Tensors, scratch: Path) -> T
             ) from None
         if weights.is_finite(values) and not torch.equal(values, expected):
             raise UserError(f"Two decoders disagree on the values of the quantized {name}.", USE_ORIGINAL)
-        for part in parts:
-            del result[part]
-        result[name] = weights.on_disk(_narrowest(values), scratch / f"decoded-{number}")
+        yield name, _narrowest(values)
         progress.add()
-    for name in filter(OF_WEIGHTS.search, result):
+
+
+def decoded(tree: Tree, settings: Settings, stored: Tensors, scratch: Path) -> Tensors:
+    """The new tensors are mapped from `scratch`."""
+    kept = {name: tensor for name, tensor in stored.items() if not NOT_OF_WEIGHTS.search(name)}
+    found = list(_quantized(kept))
+    used = {name for *_, parts in found for name in parts}
+    plain = {name: tensor for name, tensor in kept.items() if name not in used}
+    for name in filter(OF_WEIGHTS.search, plain):
         raise UserError(f"The source is already quantized, with a {name} that ggufmake cannot apply.", USE_ORIGINAL)
-    return result
+    return plain | weights.on_disk(_checked(tree, settings, found), scratch / "decoded")

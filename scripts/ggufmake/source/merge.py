@@ -1,5 +1,6 @@
 """Merges a LoRA into its base, one tensor at a time, to bytes that depend on neither the CPU nor the thread count."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +21,13 @@ def merged(stored: Tensors, lora: Lora, scratch: Path) -> Tensors:
         result[lora.tied[1]] = stored[lora.tied[0]]
     result |= {name: tensor.to(result[name].dtype) for name, tensor in lora.replacements.items()}
     progress = console.Progress(f"Merging {lora.source}", sum(result[name].numel() for name in lora.updates))
-    for number, (name, update) in enumerate(lora.updates.items()):
-        result[name] = weights.on_disk(_updated(result[name], update), scratch / f"merged-{number}")
-        progress.add(result[name].numel())
+
+    def updated() -> Iterator[tuple[str, torch.Tensor]]:
+        for name, update in lora.updates.items():
+            yield name, _updated(result[name], update)
+            progress.add(result[name].numel())
+
+    result |= weights.on_disk(updated(), scratch / "merged")
     if lora.tied and lora.tied[1] not in stored and torch.equal(*(result[name] for name in lora.tied)):
         del result[lora.tied[1]]
     return result

@@ -94,6 +94,9 @@ class TorchModel:
             )
             experts.put_back(model, stacks)
             return model, report
+        except ImportError as error:
+            cause = next(filter(None, str(error).splitlines()), "")
+            raise UserError(f"transformers needs a further package for this model: {cause}", "Install it.") from None
         except Exception as error:
             raise UserError(f"transformers cannot load this model: {type(error).__name__}: {error}", DISAGREE) from None
 

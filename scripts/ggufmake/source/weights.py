@@ -3,7 +3,7 @@
 import pickle
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ lazy import torch
 from ggufmake.errors import UserError
 from ggufmake.source.snapshot import Snapshot
 
+ALIGNMENT = 64
 EMBEDDING = re.compile(
     r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?|^shared|llm\.embed)\.weight$"
 )
@@ -86,10 +87,16 @@ def tensors(snapshot: Snapshot) -> dict[str, Any]:
     return _gather(snapshot, read)
 
 
-def on_disk(tensor: Any, path: Path) -> Any:
-    """The same tensor, mapped from a new file, so that it takes no memory."""
-    path.write_bytes(tensor.contiguous().view(torch.uint8).numpy().data)
-    return torch.from_file(str(path), size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
+def on_disk(tensors: Iterable[tuple[str, Any]], path: Path) -> dict[str, Any]:
+    """The same tensors, mapped from a new file, so that they take no memory. A process may map only so many files."""
+    places = {}
+    with path.open("wb") as file:
+        for name, tensor in tensors:
+            places[name] = slice(file.tell(), file.tell() + tensor.nbytes), tensor.dtype, tensor.shape
+            file.write(tensor.contiguous().view(torch.uint8).numpy().data)
+            file.write(bytes(-file.tell() % ALIGNMENT))
+    mapped = torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8)
+    return {name: mapped[place].view(dtype).view(shape) for name, (place, dtype, shape) in places.items()}
 
 
 def plain_name(name: str) -> str:

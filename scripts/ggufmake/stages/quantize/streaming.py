@@ -134,7 +134,7 @@ def write(supply: Supply, targets: list[Target], threads: int, label: str) -> No
     """The targets must list their tensors in the same order. One that could not be supplied is not `is_whole`."""
     tensors = [supply.source.tensors[name] for name in targets[0].types]
     progress = console.Progress(label, sum(tensor.weights for tensor in tensors))
-    window = _Window(min(MOST_PIECES, 3 * threads + 2 * len(targets)))
+    window = _Window(min(MOST_PIECES, 3 * threads + 6 * len(targets)))
     with ExitStack() as stack:
         for target in targets:
             target.open(stack)

@@ -2,6 +2,7 @@
 
 from ggufmake.errors import UserError
 from ggufmake.llama.converter import Conversion
+from ggufmake.llama.converter_settings import RANK_POOLING
 from ggufmake.llama.runtime import Model
 from ggufmake.llama.tokens import CONTROL, PREFIX, USER_DEFINED
 from ggufmake.source.snapshot import Snapshot
@@ -36,6 +37,10 @@ def settle(conversion: Conversion, snapshot: Snapshot, vocabulary: Vocabulary, s
     conversion.set(PREFIX + "eos_token_id", next(iter(after + stops), None))
     conversion.set(PREFIX + "add_bos_token", bool(before))
     conversion.set(PREFIX + "add_eos_token", bool(after))
+    if conversion.get(f"{conversion.architecture}.pooling_type") == RANK_POOLING and after:
+        # llama.cpp ends a query with EOS, and then adds a separator unless it is told that there is none.
+        around = vocabulary.tokenizer.encode("a", "a").sequence_ids.count(None)
+        conversion.set(PREFIX + "add_sep_token", around > len(before) + 2 * len(after))
     for slot in SPARE_STOP_SLOTS:
         conversion.set(PREFIX + slot, None)
     if conversion.get(PREFIX + "model") == "gpt2":  # some pre-tokenizers would rewrite " ." in decoded text
