@@ -7,6 +7,7 @@ import time
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+import shrunken
 import tiny_models
 from workfolder import WorkFolder
 
@@ -71,3 +72,12 @@ def test_a_batch_survives_a_broken_model_a_cancelled_job_and_too_little_memory(w
     assert [state for _, state, _, name in jobs if re.search("convert.*second", name)] == ["CANCELLED", "COMPLETED"]
     starved, fed = (job for job in jobs if re.search("quantize.*first.*q8_0", job[3]))
     assert (starved[2], fed[2], fed[1]) == ("1501M", "3002M", "COMPLETED") and starved[1] != "COMPLETED"
+
+
+def test_a_projector_is_made_and_tried_on_the_cluster(work, hub, tmp_path):
+    shrunken.save(tmp_path / "eye", "Idefics3ForConditionalGeneration")
+    hub.push("lab/eye", tmp_path / "eye")
+    work.use(hub)
+    work.configure(models={"eye": "lab/eye"}, quants=["q8_0"])
+    output = work.make("--workflow-profile", "slurm")
+    assert "passed: tensors, vision" in output and "[a yellow sun over green grass]" in output
