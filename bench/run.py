@@ -196,6 +196,8 @@ class Bench:
         file, checksums = self.folder / self.target(paths.QUANT), self.target(paths.PUBLISH_CHECKSUMS)
         yield "verify", measure(["sha256sum", file], self.folder), self.ggufmake("verify", file)
         yield "status", None, self.ggufmake("status")
+        if (self.folder / self.target(paths.REPORT)).exists():  # or publishing would first bring it up to date
+            self.ggufmake(self.target(paths.REPORT))
         yield "publish folder", None, self.ggufmake(checksums)
         megabytes = file.stat().st_size // 2_000_000
         self.configure(split_size=f"{megabytes}MB")
