@@ -13,6 +13,7 @@ from ggufmake.llama import hub_choice, pin
 from ggufmake.llama.build import Build
 from ggufmake.manifest import FileDigest, LlamaCppIdentity, Manifest, Provenance
 from ggufmake.revisions import EDITIONS, MOSTLY_ALIKE
+from ggufmake.source.selection import PROCESSOR_FILES
 
 SAME_VERSIONS = "Install the versions that the manifest names, and use the same inputs."
 
@@ -42,8 +43,7 @@ def _settings(record: Manifest) -> dict[str, object]:
         "stop_tokens": recorded["stop_tokens"],
         "accept": list(dict.fromkeys([*recorded["accept"], *(["logits"] if is_unproved else [])])),
         "anonymous": recorded.get("anonymous", True),  # before this setting, no file named its source
-        # Nor did any have a projector.
-        "text_only": record["checks"].get("tensors", {}).get("text_only", "anonymous" not in recorded),
+        "text_only": record["source"]["files"].keys().isdisjoint(PROCESSOR_FILES),
     }
 
 
